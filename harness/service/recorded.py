@@ -1,10 +1,7 @@
 """Judging the results that a call gave inside a program. No implementation is loaded for this.
 
-The program's calls were captured to files, with their inputs and results. Here each becomes a
-`PreparedCase`: its tensors, and the reference's behaviour on them. A prepared case's `contract`
-says which results the reference gives, which inputs it changes, or what it raises. Its
-`result_types` are the results' shapes and dtypes, and its `oracle` compares values within a derived
-error bound.
+The program's calls were captured to files, with their inputs and results. The reference is run on
+those inputs, and the stored results are held to its shapes, dtypes, effects and error bound.
 """
 
 import dataclasses
@@ -42,7 +39,9 @@ class JudgeRecorded(Request, frozen=True):
     tolerance: Tolerance
     results: str  # the path of their file; empty if the call raised
     shared: tuple[str, ...] = ()  # the results that lie in an input's memory
-    settles: bool = False  # whether to compute the exact error bound even if a cheaper test passes
+    runs_all_shadows: bool = (
+        False  # whether to compute the exact error bound even if a cheaper test passes
+    )
 
 
 class RecordedJudge:
@@ -70,7 +69,7 @@ class RecordedJudge:
         spec = self._specs[case.op]
         assert isinstance(spec, CapturedSpec)
         try:
-            outcome = _judge(prepare_case(spec, case, adapter, request.settles), request)
+            outcome = _judge(prepare_case(spec, case, adapter, request.runs_all_shadows), request)
         except CaseEndedError as ended:
             return ended.outcome
         captured = spec.inputs.captured(request.case)
@@ -117,14 +116,14 @@ def _judge(prepared: PreparedCase, request: JudgeRecorded) -> Outcome:
         spec = prepared.spec
         assert isinstance(spec, CapturedSpec)
         sums = [Sum(*row) for row in stored[SUMS].tolist()]
-        oracle = spec.discreet(
+        oracle = spec.hiding_private_values(
             oracle_from_sums(prepared, sums, request.tolerance.scale), prepared.case
         )
     else:
         oracle = prepared.oracle(request.tolerance)
     if isinstance(oracle, RandomOracle):
         return skipped(Obstacle.NO_SINGLE_ANSWER, "its results are random")
-    if request.settles and isinstance(oracle, ValueOracle):
+    if request.runs_all_shadows and isinstance(oracle, ValueOracle):
         list(oracle.final())
     (tally,) = oracle.check([results])
     return outcome_from([*faults, *tally.faults.values()], [tally], ())

@@ -269,7 +269,8 @@ class Model(torch.nn.Conv1d):
         return super().forward(x).reshape(x.shape[0] // 2, x.shape[0] * 2 // 4, -1)
 model, x = Model(2, 2, 1), torch.randn(2, 2, 3)
 assert torch.equal(torch.jit.trace(model, x)(x * 2), model(x * 2))
-assert torch.equal(torch.cond(x.abs().sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)), x.sin())
+chosen = torch.cond(x.isfinite().all(), lambda x: x.sin(), lambda x: x.cos(), (x,))
+assert torch.equal(chosen, x.sin())
 """
 
 

@@ -18,13 +18,13 @@ from harness.frontends.captured import folder as captured
 from harness.frontends.loading import load_specs
 from harness.frontends.tracer.harness_capture import host, storing
 from harness.frontends.tracer.harness_capture.arguments import Arguments, results_in
+from harness.frontends.tracer.harness_capture.capture_files import CaptureFiles
 from harness.frontends.tracer.harness_capture.host import bits_on_host, range_of, values_of
 from harness.frontends.tracer.harness_capture.libraries import _kernel_of
 from harness.frontends.tracer.harness_capture.operators import operator_of
-from harness.frontends.tracer.harness_capture.parts import peak_of
+from harness.frontends.tracer.harness_capture.parts import index_of_largest
 from harness.frontends.tracer.harness_capture.sampling import Priority, Sampler, Signature
-from harness.frontends.tracer.harness_capture.sites import Site, Sites
-from harness.frontends.tracer.harness_capture.spool import Spool
+from harness.frontends.tracer.harness_capture.sites import CallSite, CallSiteFinder
 from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.judging.oracles.oracle import Tolerance
@@ -50,12 +50,12 @@ def store(folder, op, args, spoil=lambda result: None, kernel=None, nth=1, **kwa
     """Make a call, store it with parts of 64 elements, and return the fields of its event."""
     operator, name = operator_of(op), op.name().removesuffix(".default")
     arguments = Arguments(args, kwargs, operator.parameters)
-    call = storing.Call(name, operator, arguments, Signature(0, name, nth), Site())
+    call = storing.Call(name, operator, arguments, Signature(0, name, nth), CallSite())
     call.before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
     results = results_in((kernel or op)(*args))
     spoil(next(iter(results.values()), arguments.tensors[0]))
     call.ranges = {i: range_of(x) for i, x in enumerate(arguments.tensors)}
-    event = storing.store(Spool(str(folder)), call, results, 64, 1e9)
+    event = storing.store(CaptureFiles(str(folder)), call, results, 64, 1e9)
     captured.write_index(folder, [captured.Entry(name, event["key"])])
     return event
 
@@ -66,13 +66,13 @@ def spec_and_case(folder, most_elements=float("inf")):
     return spec, spec.inputs.case_of(entry.key)
 
 
-def recorded_verdict(folder, event, settles=False):
+def recorded_verdict(folder, event, runs_all_shadows=False):
     request = JudgeRecorded(
         spec_and_case(folder)[1],
         Tolerance(),
         str(folder / "spool" / event["results"]),
         tuple(event["shared"]),
-        settles,
+        runs_all_shadows,
     )
     return RecordedJudge(Setup((), "cpu", captured=str(folder)), None).answer(request)
 
@@ -315,7 +315,7 @@ def test_values_are_read_without_torchs_kernels(dtype):
     torch.testing.assert_close(values, x.float(), rtol=0, atol=0, equal_nan=True)
     for sign in (1, -1):
         x = (torch.tensor([[1.0, -3.0], [4.0, 2.0]]) * sign).to(dtype).t()
-        assert peak_of(bits_on_host(x)) == (0, 1)
+        assert index_of_largest(bits_on_host(x)) == (0, 1)
 
 
 def test_a_vendors_compiler_is_asked_for_its_own_libdevice():
@@ -358,7 +358,7 @@ def test_the_first_call_past_any_threshold_is_captured():
 
 def test_a_module_that_is_called_alone_has_its_name_in_the_model(monkeypatch):
     monkeypatch.setattr("torch.nn.modules.module._global_module_registration_hooks", OrderedDict())
-    sites = Sites()
+    sites = CallSiteFinder()
 
     class Layer(torch.nn.Module):
         def forward(self):

@@ -1,9 +1,7 @@
-"""An aten overload whose cases are real calls.
+"""An aten overload whose cases are calls that were captured from a running program.
 
-They were captured from a running program. A `PreparedCase` is one such call with its tensors. An
-oracle judges its results, against bounds set by "shadows": float64 runs of the reference with noise
-that imitates rounding. A large call is "cut" along independent axes, such as its batch, and only
-parts of it are judged.
+A large call is cut along independent axes, such as its batch, and only parts of it are judged. The
+error bound comes from shadows, which are float64 runs of the reference with noise for rounding.
 """
 
 import copy
@@ -48,7 +46,7 @@ class _PreparedCapturedCase(PreparedAtenCase):
     def unspecified(self) -> Collection[str]:
         """Return the names of the results that are not judged."""
         unjudged = self.spec.inputs.captured(self.case).unjudged
-        return {*unjudged, *(() if self.spec.stand_in else super().unspecified)}
+        return {*unjudged, *(() if self.spec.plain_reference else super().unspecified)}
 
 
 class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
@@ -56,20 +54,20 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
 
     Attributes:
         why_left_out: Why the catalogue does not judge the overload, if that is so.
-        stand_in: A reference in plain PyTorch, or None if the CPU's own kernel will do.
+        plain_reference: A reference in plain PyTorch, or None if the CPU's own kernel will do.
     """
 
     prepared_case_type = _PreparedCapturedCase
 
     def __init__(self, name: str, inputs: CapturedInputs) -> None:
         AtenOp.__init__(self, name)
-        self.inputs, self.stand_in = inputs, reference_for(self.op)
-        self.why_left_out = "" if self.stand_in else families.why_left_out(name)
+        self.inputs, self.plain_reference = inputs, reference_for(self.op)
+        self.why_left_out = "" if self.plain_reference else families.why_left_out(name)
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """Call the overload. On the CPU, plain PyTorch may stand in for a fused one."""
-        if self.stand_in and all(x.is_cpu or x.is_meta for x in tensors_in((args, kwargs))):
-            return self.stand_in(*args, **kwargs)
+        if self.plain_reference and all(x.is_cpu or x.is_meta for x in tensors_in((args, kwargs))):
+            return self.plain_reference(*args, **kwargs)
         return self.op(*args, **kwargs)
 
     def adapt(self, implementation: Any) -> Any:
@@ -89,7 +87,7 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
             prepared = copy.copy(prepared)
             prepared.call = self.inputs.arrange(prepared.case, leaves)
         returns = len(self.op._schema.returns)
-        if not self.stand_in and returns and returns >= len(schemas.written_names(self.op)):
+        if not self.plain_reference and returns and returns >= len(schemas.written_names(self.op)):
             return AtenOp._reference(self, prepared, tensors)
         args, kwargs = prepared.call.bind(tensors, None, CPU)
         return prepared.results(self.reference(*args, **kwargs), tensors)
@@ -100,12 +98,16 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
 
     def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
         if self.family == Family.RANDOM:
-            return self.discreet(AtenOp.oracle(self, prepared, tolerance), prepared.case)
+            return self.hiding_private_values(
+                AtenOp.oracle(self, prepared, tolerance), prepared.case
+            )
         if self.inputs.captured(prepared.case).is_summed and prepared.elements > _MOST_SHADOWED:
             named = schemas.by_name(self.op, *prepared.call.bind(prepared.values, None, CPU))
             is_serial = tolerance.is_reference and not prepared.adapter.on_gpu
-            sums = sums_of(operator_of(self.op).stem, named, is_serial)
-            return self.discreet(oracle_from_sums(prepared, sums, tolerance.scale), prepared.case)
+            sums = sums_of(operator_of(self.op).base_name, named, is_serial)
+            return self.hiding_private_values(
+                oracle_from_sums(prepared, sums, tolerance.scale), prepared.case
+            )
         parts = list(self.inputs.parts_of(prepared))
         if any(x.numel() > _MOST_ELEMENTS_IN_A_PART for x in parts[0].values):
             raise not_checked(f"{NO_ROOM}: the reference's shadows are on the CPU", Obstacle.MEMORY)
@@ -121,9 +123,9 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
             dataclasses.replace(tolerance, precision=precision),
             prepared.device_results,
             prepared.keep,
-            nan_reach=reach if self.stand_in else None,
+            nan_reach=reach if self.plain_reference else None,
         )
-        return self.discreet(oracle, prepared.case)
+        return self.hiding_private_values(oracle, prepared.case)
 
     def oracle_bytes(self, case: Case) -> int:
         return 0 if self.inputs.captured(case).cuts else AtenOp.oracle_bytes(self, case)

@@ -1,6 +1,6 @@
 """Reading the calls that a run has stored. They are JSON and safetensors, so nothing is executed.
 
-The tracer's `spool.py` describes the files. `index.json` lists the calls that can be replayed.
+The tracer's `capture_files.py` describes the files. `index.json` lists the calls to replay.
 """
 
 import functools

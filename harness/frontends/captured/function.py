@@ -1,8 +1,7 @@
 """A user's op whose cases are real calls of its function.
 
-A `PreparedCase` is one call with its tensors, and an oracle judges its results. Its contract is
-what the reference does apart from values: the results' shapes and dtypes, the arguments changed, or
-the exception raised. "Shadows" are float64 runs of the reference that set the bounds on error.
+The contract of a call is what the reference does apart from values: the results' shapes and dtypes,
+the arguments changed, or the exception raised.
 """
 
 import copy
@@ -46,7 +45,7 @@ class CapturedSpec(Spec):
     def gradient_cases(self) -> Mapping[Case, bool]:
         return {}
 
-    def discreet(self, oracle: Oracle, case: Case) -> Oracle:
+    def hiding_private_values(self, oracle: Oracle, case: Case) -> Oracle:
         """Return the oracle, made to keep private values out of its faults."""
         if isinstance(oracle, ValueOracle):
             oracle.quotes_values = not self.hides_values(case)
@@ -63,7 +62,7 @@ class _PreparedOnItsDevice(PreparedCase):
     def contract(self) -> Contract:
         """Return the contract on the device, and note whether the CPU can run the reference too."""
         contract = self._contract_on(self.adapter.device)
-        # The shadows of a small call take longer to launch on a GPU than to compute on the CPU.
+        # The CPU computes a small call's error bound faster than a GPU can launch the kernels.
         is_small = self.spec.inputs.work(self.case) <= _MOST_WORK_TRIED_ON_CPU
         if self.adapter.on_gpu and is_small and not torch._C._is_any_autocast_enabled():
             self.runs_on_cpu = not contract.raises and self._observe(CPU)[0] == contract
@@ -97,7 +96,7 @@ class CapturedFunction(CapturedSpec):
         return self._op.adapt(implementation)
 
     def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
-        return self.discreet(self._op.oracle(prepared, tolerance), prepared.case)
+        return self.hiding_private_values(self._op.oracle(prepared, tolerance), prepared.case)
 
     def oracle_bytes(self, case: Case) -> int:
         return self._op.oracle_bytes(case)

@@ -61,16 +61,16 @@ class CapturedInputs(OpInputs):
             if case.arg("part"):
                 call, most_elements = call.stored_part(), math.inf
             signature = signature_of(self.name, call, most_elements)
-            own = dataclasses.replace(signature, traits=(_CAPTURED_VALUES,))
-            self._known[key] = call, signature, own
+            with_captured_values = dataclasses.replace(signature, traits=(_CAPTURED_VALUES,))
+            self._known[key] = call, signature, with_captured_values
         return self._known[key]
 
     def captured(self, case: Case) -> CapturedCall:
         return self._lookup(case)[0]
 
     def signature(self, case: Case) -> Signature:
-        _, generated, own = self._lookup(case)
-        return own if case.values == CAPTURED else generated
+        _, generated, with_captured_values = self._lookup(case)
+        return with_captured_values if case.values == CAPTURED else generated
 
     def case_of(self, key: str = "") -> Case:
         """Return the case that is the call with this key, just as it was made."""
@@ -131,7 +131,7 @@ class CapturedInputs(OpInputs):
             zip(signature.tensors, self.call(case).tensors, strict=True)
         ):
             if arg.values == CAPTURED:
-                values = self._window(case, index).to(device)
+                values = self._captured_slice(case, index).to(device)
             elif arg.values != _UNREAD:
                 values = self.make_tensor(case, tensor, index, device)
             else:
@@ -148,7 +148,7 @@ class CapturedInputs(OpInputs):
             tensors.append(values if is_settled else place(arg.shape, arg.layout).fitted(values))
         return tensors
 
-    def _window(self, case: Case, index: int) -> torch.Tensor:
+    def _captured_slice(self, case: Case, index: int) -> torch.Tensor:
         """Return a slice of a tensor's captured values, at the case's sizes.
 
         The slice is placed so that it includes the call's most extreme value.

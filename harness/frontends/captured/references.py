@@ -26,7 +26,7 @@ Reference = Callable[[Named], Any]
 _ITEM_OPS = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
 
 
-def _wide(x: torch.Tensor) -> torch.Tensor:
+def _at_least_float32(x: torch.Tensor) -> torch.Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -37,7 +37,7 @@ def _attention_scores(named: Named) -> tuple[torch.Tensor, ...]:
     """
     if named.get("dropout_p"):
         raise not_checked("its dropout mask is not among its results", Obstacle.NO_SINGLE_ANSWER)
-    query, key, value = (_wide(named[name]) for name in ("query", "key", "value"))
+    query, key, value = (_at_least_float32(named[name]) for name in ("query", "key", "value"))
     if (group := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     scores = query @ key.mT * _attention_scale(named)
@@ -71,7 +71,7 @@ def _attention(results: int, has_plain_logsumexp: bool, named: Named) -> tuple[A
     # It serves only to recompute probabilities, and is as exact as those: the CPU's kernel adds up
     # a quick `exp` for half inputs.
     largest = scores.amax(-1, keepdim=True)
-    terms = _wide((scores - largest).exp().to(out.dtype))
+    terms = _at_least_float32((scores - largest).exp().to(out.dtype))
     return out, largest.squeeze(-1) + terms.sum(-1).log(), *[None] * (results - 2)
 
 
@@ -81,10 +81,10 @@ def _attention_backward(results: int, named: Named) -> tuple[Any, ...]:
     To work those out again would blame this call for an error of the forward call.
     """
     scores, query, key, value = _attention_scores(named)
-    grad = _wide(named.get("grad_out", named.get("grad_out_")))
+    grad = _at_least_float32(named.get("grad_out", named.get("grad_out_")))
     logsumexp = named["logsumexp"].flatten(2)[..., : query.shape[2], None]
     probabilities = (scores - logsumexp).exp().masked_fill(scores == -math.inf, 0)
-    row_sums = (grad * _wide(named["out"])).sum(-1, keepdim=True)
+    row_sums = (grad * _at_least_float32(named["out"])).sum(-1, keepdim=True)
     grad_scores = probabilities * (grad @ value.mT - row_sums)
     scale, heads = _attention_scale(named), named["key"].shape[1]
     of_query = grad_scores @ key * scale
@@ -119,13 +119,15 @@ def _norm_backward(op: Any, named: Named) -> tuple[Any, ...]:
     dtype = next(t.dtype for t in (named["weight"], named.get("bias"), x) if t is not None)
     if saved is None or saved.dtype == dtype:
         return op(*named.values())
-    results = op(*(_wide(each) if torch.is_tensor(each) else each for each in named.values()))
+    results = op(
+        *(_at_least_float32(each) if torch.is_tensor(each) else each for each in named.values())
+    )
     pairs = zip(results, (x.dtype, dtype, dtype), strict=True)
     return tuple(None if result is None else result.to(to) for result, to in pairs)
 
 
 def _rms_norm(named: Named) -> tuple[torch.Tensor, torch.Tensor]:
-    x, dims = _wide(named["input"]), list(range(-len(named["normalized_shape"]), 0))
+    x, dims = _at_least_float32(named["input"]), list(range(-len(named["normalized_shape"]), 0))
     eps = torch.finfo(x.dtype).eps if named["eps"] is None else named["eps"]
     rstd = ((x * x).mean(dims, keepdim=True) + eps).rsqrt()
     out = x * rstd if named["weight"] is None else x * rstd * named["weight"]
@@ -134,7 +136,10 @@ def _rms_norm(named: Named) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _rms_norm_backward(named: Named) -> tuple[Any, Any]:
     weight, dims = named["weight"], list(range(-len(named["normalized_shape"]), 0))
-    grad, normalised = _wide(named["grad_out"]), _wide(named["input"]) * named["rstd"]
+    grad, normalised = (
+        _at_least_float32(named["grad_out"]),
+        _at_least_float32(named["input"]) * named["rstd"],
+    )
     scaled = grad if weight is None else grad * weight
     of_input = (scaled - normalised * (scaled * normalised).mean(dims, True)) * named["rstd"]
     wants_input, wants_weight = named["output_mask"]
@@ -164,7 +169,7 @@ def _adam(is_decoupled: bool, named: Named) -> None:
         raise not_checked("the harness has no reference for a fused step with a gradient scaler")
     lr, decay = named["lr"], named["weight_decay"]
     stored = [named[name][0] for name in ("self", "grads", "exp_avgs", "exp_avg_sqs")]
-    parameter, grad, mean, square = map(_wide, stored)
+    parameter, grad, mean, square = map(_at_least_float32, stored)
     # A GPU's kernel rounds each beta before it takes it from 1, which loses three digits of 0.999.
     betas = torch.tensor([named["beta1"], named["beta2"]], dtype=torch.float64)
     beta1, beta2 = betas.to(parameter.dtype)
@@ -190,17 +195,17 @@ def _foreach(op: Any, named: Named) -> list[torch.Tensor] | None:
     """
     packet = op.overloadpacket.__name__.removeprefix("_foreach_")
     items = {n: x[0] if isinstance(x, list | tuple) else x for n, x in named.items()}
-    stem, options = packet.removesuffix("_"), {}
+    base_name, options = packet.removesuffix("_"), {}
     for name in ("alpha", "dtype", "value"):
         if name in items:
             options[name] = items.pop(name)
-    if stem.startswith("addc") and "scalars" in items:
+    if base_name.startswith("addc") and "scalars" in items:
         options["value"] = items.pop("scalars")
     first = items["self"]
-    if stem in ("copy", "zero"):
-        results = torch.zeros_like(first) if stem == "zero" else items["src"].to(first.dtype)
+    if base_name in ("copy", "zero"):
+        results = torch.zeros_like(first) if base_name == "zero" else items["src"].to(first.dtype)
     else:
-        results = getattr(aten, _ITEM_OPS.get(stem, stem))(*items.values(), **options)
+        results = getattr(aten, _ITEM_OPS.get(base_name, base_name))(*items.values(), **options)
     if not packet.endswith("_"):
         return [results]
     first.copy_(results)
@@ -209,7 +214,7 @@ def _foreach(op: Any, named: Named) -> list[torch.Tensor] | None:
 
 def reference_for(op: Any) -> Callable[..., Any] | None:
     """Return a function that stands in for an overload on the CPU, or None if it needs none."""
-    stem, results, partial = (
+    base_name, results, partial = (
         schemas.base_name(op.name()),
         len(op._schema.returns),
         functools.partial,
@@ -217,24 +222,24 @@ def reference_for(op: Any) -> Callable[..., Any] | None:
     reference: Reference
     if schemas.out_names(op):
         return None
-    if stem.startswith("_scaled_dot_product_") and "math" not in stem:
-        reference = partial(_attention, results, "flash" in stem)
-        reference = partial(_attention_backward, results) if "backward" in stem else reference
-    elif stem in ("cudnn_batch_norm", "miopen_batch_norm"):
+    if base_name.startswith("_scaled_dot_product_") and "math" not in base_name:
+        reference = partial(_attention, results, "flash" in base_name)
+        reference = partial(_attention_backward, results) if "backward" in base_name else reference
+    elif base_name in ("cudnn_batch_norm", "miopen_batch_norm"):
         reference = partial(_vendors_batch_norm, results)
-    elif stem in ("cudnn_batch_norm_backward", "miopen_batch_norm_backward"):
+    elif base_name in ("cudnn_batch_norm_backward", "miopen_batch_norm_backward"):
         reference = _vendors_batch_norm_backward
-    elif stem in ("native_layer_norm_backward", "native_batch_norm_backward"):
+    elif base_name in ("native_layer_norm_backward", "native_batch_norm_backward"):
         reference = partial(_norm_backward, op)
-    elif stem in ("_fused_rms_norm", "_fused_rms_norm_backward"):
-        reference = _rms_norm_backward if "backward" in stem else _rms_norm
-    elif stem in ("_softmax", "_log_softmax"):
+    elif base_name in ("_fused_rms_norm", "_fused_rms_norm_backward"):
+        reference = _rms_norm_backward if "backward" in base_name else _rms_norm
+    elif base_name in ("_softmax", "_log_softmax"):
         reference = partial(_softmax, op)
-    elif stem in ("_softmax_backward_data", "_log_softmax_backward_data"):
+    elif base_name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         reference = partial(_softmax_backward, op)
-    elif stem in ("_fused_adam", "_fused_adamw") and not results:
-        reference = partial(_adam, stem.endswith("w"))
-    elif stem.startswith("_foreach_"):
+    elif base_name in ("_fused_adam", "_fused_adamw") and not results:
+        reference = partial(_adam, base_name.endswith("w"))
+    elif base_name.startswith("_foreach_"):
         reference = partial(_foreach, op)
     else:
         return None

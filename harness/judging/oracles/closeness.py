@@ -41,7 +41,7 @@ _OTHER_GRADIENTS = 4.0
 _TYPICAL_RANGE = 16  # elements up to this many times the median count as typical
 _FEW_ELEMENTS = 16  # so few sums may all cancel by chance, and their RMS then says nothing
 _FEW_ROWS = 8  # so few rows may all share one rounded factor
-_HOPELESS = 4.0  # past this `imprecise_ratio`, a better estimate of the spread cannot help
+_FAR_TOO_LARGE = 4.0  # past this `imprecise_ratio`, a better estimate of the spread cannot help
 _FLOAT32_ROUNDOFF = 2.0**-24
 
 
@@ -150,11 +150,11 @@ class Closeness:
         return Grade.RIGHT if self.right_ratio <= 1 else Grade.IMPRECISE
 
     @property
-    def is_settled(self) -> bool:
+    def is_final(self) -> bool:
         """Whether a better estimate of the leeway would be unlikely to change the grade."""
         if self._is_plainly_wrong:
             return True
-        return self.grade is not Grade.WRONG or self.imprecise_ratio > _HOPELESS
+        return self.grade is not Grade.WRONG or self.imprecise_ratio > _FAR_TOO_LARGE
 
     @functools.cached_property
     def right_ratio(self) -> float:

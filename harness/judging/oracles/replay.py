@@ -1,9 +1,7 @@
-"""Replays a trace in float64: once exactly, and then with each step's rounding error as noise.
+"""Replays a traced reference in float64: once exactly, and then with rounding errors as noise.
 
 A noisy replay is called a shadow. The exact replay comes first, since it also works out how large
-each step's error may be. A trace is the list of aten calls, or steps, that the PyTorch reference
-made, and a slot is the number of a tensor in it. A selection is a step that returns indices, such
-as `topk`. Wherever `noise` is None, the replay is the exact one.
+the error of each step (one aten call) may be. With no `noise`, a replay is the exact one.
 """
 
 import math
@@ -38,18 +36,18 @@ class Replay:
     candidates: dict[Step, torch.Tensor] = field(default_factory=dict)
 
 
-def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
+def _double_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_floating_point:
         return torch.float64
     return torch.complex128 if dtype.is_complex else dtype
 
 
-def _wide_results(result: Any) -> list[Any]:
+def _results_in_float64(result: Any) -> list[Any]:
     """Return an op's results as a flat list, with floating-point tensors in double precision."""
     if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
         return [result]
     leaves = tree_leaves(result)
-    return [x.to(_wide_dtype(x.dtype)) if torch.is_tensor(x) else x for x in leaves]
+    return [x.to(_double_dtype(x.dtype)) if torch.is_tensor(x) else x for x in leaves]
 
 
 class Replayer:
@@ -69,11 +67,11 @@ class Replayer:
             self.exact_integers = False
         # These selections may break a tie either way. They keep the indices that they gave when
         # they were recorded, since later shapes may depend on those.
-        self.open_selections = ties.open_selections(self.analysis)
-        self._wide_arguments = {step: self._widened_arguments(step) for step in trace.steps}
+        self.selections_with_any_tie_order = ties.selections_with_any_tie_order(self.analysis)
+        self._float64_arguments = {step: self._arguments_in_float64(step) for step in trace.steps}
         # The exact replay fills these in for the shadows.
         self._errors: dict[Step, list[torch.Tensor | None]] = {}  # the RMS error of each result
-        self._exact_operands: dict[tuple[Step, int], torch.Tensor] = {}  # by step and slot
+        self._exact_operands: dict[tuple[Step, int], torch.Tensor] = {}  # by step and tensor id
         self._exact_clips: dict[Step, tuple[torch.Tensor, torch.Tensor]] = {}  # operand and result
         # The typical size of the terms of each element in the latest matrix product.
         self._product_terms: torch.Tensor | None = None
@@ -86,8 +84,8 @@ class Replayer:
     ) -> Replay:
         """Replay the trace, exactly if there is no `noise`.
 
-        A random step gives `draws`, if set. `roundings` has, by slot, a further rounding that an
-        input or a step's result gets.
+        A random step gives `draws`, if set. `roundings` has, by tensor id, a further rounding that
+        an input or a step's result gets.
         """
         with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd would slow each small op
             return self._run(noise, draws, roundings or {})
@@ -97,8 +95,8 @@ class Replayer:
     ) -> Replay:
         trace, replay = self.trace, Replay()
         tensors = {
-            slot: x.to(_wide_dtype(x.dtype), copy=True).contiguous()
-            for slot, x in trace.initial.items()
+            tensor_id: x.to(_double_dtype(x.dtype), copy=True).contiguous()
+            for tensor_id, x in trace.initial.items()
         }
         for index in roundings.keys() & tensors.keys():
             roundings[index].add_to(tensors[index], noise)
@@ -106,7 +104,7 @@ class Replayer:
             args, kwargs = self._arguments(step, tensors, noise)
             if step.name in steps.SELECTIONS and step in self.analysis.selections.values():
                 replay.candidates[step] = args[0].clone()
-            if step.picked is not None and step in self.open_selections:
+            if step.picked is not None and step in self.selections_with_any_tie_order:
                 results = [
                     args[0].gather(step.argument("dim", -1), step.picked),
                     step.picked.clone(),
@@ -115,14 +113,14 @@ class Replayer:
                 if not noise:
                     unspecified.refuse_ambiguous(step, args, self.analysis)
                 results = self._run_step(step, args, kwargs, noise, draws)
-            for slot, result in zip(step.outputs, results, strict=True):
-                if slot is not None and slot not in step.last_uses:
-                    tensors[slot] = self._in_recorded_layout(step, slot, result)
-                    if slot in roundings:
-                        roundings[slot].add_to(tensors[slot], noise)
-            for slot in step.last_uses:
-                tensors.pop(slot, None)
-        replay.results = {name: tensors[slot] for name, slot in trace.results.items()}
+            for tensor_id, result in zip(step.outputs, results, strict=True):
+                if tensor_id is not None and tensor_id not in step.last_uses:
+                    tensors[tensor_id] = self._in_recorded_layout(step, tensor_id, result)
+                    if tensor_id in roundings:
+                        roundings[tensor_id].add_to(tensors[tensor_id], noise)
+            for tensor_id in step.last_uses:
+                tensors.pop(tensor_id, None)
+        replay.results = {name: tensors[tensor_id] for name, tensor_id in trace.results.items()}
         return replay
 
     def _accumulator(self, dtype: torch.dtype) -> torch.dtype:
@@ -134,8 +132,8 @@ class Replayer:
         """Return the dtype to which a kernel may round what the reference had in `dtype`."""
         return dtype if dtype.itemsize == 2 else self._accumulator(dtype)
 
-    def _widened_arguments(self, step: Step) -> tuple[Any, dict[str, Any]]:
-        """Return the step's arguments for a run in float64. Tensors are still given as slots."""
+    def _arguments_in_float64(self, step: Step) -> tuple[Any, dict[str, Any]]:
+        """Return the step's arguments for a run in float64. Tensors are still given as ids."""
         dtype = self.trace.first_output(step).dtype if step.outputs else torch.float32
         # A number that ends up in the result, as a fill value or a limit does, gets its dtype.
         stores_numbers = self.analysis.kinds[step] is StepKind.MOVE and dtype.is_floating_point
@@ -143,7 +141,7 @@ class Replayer:
 
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, torch.dtype):
-                return _wide_dtype(leaf)
+                return _double_dtype(leaf)
             if isinstance(leaf, float) and stores_numbers:
                 return torch.tensor(leaf, dtype=torch.float64).to(dtype).item()
             return None if isinstance(leaf, torch.Generator) else leaf
@@ -157,30 +155,34 @@ class Replayer:
         self, step: Step, tensors: dict[int, torch.Tensor], noise: Noise | None
     ) -> tuple[Any, dict[str, Any]]:
         """Return the step's arguments, with the `tensors` of this replay."""
-        args, kwargs = self._wide_arguments[step]
+        args, kwargs = self._float64_arguments[step]
         if self.analysis.kinds[step] in (StepKind.MOVE, StepKind.CAST):
             return step.with_tensors(args, kwargs, tensors.__getitem__)
         return step.with_tensors(
-            args, kwargs, lambda slot: self._operand(step, slot, tensors[slot], noise)
+            args,
+            kwargs,
+            lambda tensor_id: self._operand(step, tensor_id, tensors[tensor_id], noise),
         )
 
-    def _operand(self, step: Step, slot: int, x: torch.Tensor, noise: Noise | None) -> torch.Tensor:
+    def _operand(
+        self, step: Step, tensor_id: int, x: torch.Tensor, noise: Noise | None
+    ) -> torch.Tensor:
         """Return `x` with the errors that a kernel may put into it before this step."""
-        analysis, dtype = self.analysis, self.trace.tensors[slot].dtype
-        kind, inexact = analysis.kinds[step], slot in analysis.inexact_operands[step]
-        is_written = step.in_place and slot == step.operands[0]
+        analysis, dtype = self.analysis, self.trace.tensors[tensor_id].dtype
+        kind, inexact = analysis.kinds[step], tensor_id in analysis.inexact_operands[step]
+        is_written = step.in_place and tensor_id == step.operands[0]
         if not x.is_floating_point() or not x.numel() or (is_written and step.name == "copy"):
             return x
         if kind in (StepKind.DISCRETE, StepKind.JUMP) and inexact:
             if not noise:
-                self._exact_operands[step, slot] = x.clone()
+                self._exact_operands[step, tensor_id] = x.clone()
                 return x
-            extra_error = finite(x - self._exact_operands[step, slot]) * (_AMPLIFICATION - 1)
+            extra_error = finite(x - self._exact_operands[step, tensor_id]) * (_AMPLIFICATION - 1)
             return x.add_(extra_error) if is_written else x + extra_error
         if not noise:
             return x
         sensitive = kind is StepKind.POINTWISE and step.name not in steps.WELL_CONDITIONED
-        is_exponent = step.name == "pow" and slot != step.operands[0]
+        is_exponent = step.name == "pow" and tensor_id != step.operands[0]
         if step.name in steps.PRODUCTS and inexact and analysis.half_dtype and dtype.itemsize > 2:
             # Flash attention, for example, rounds its probabilities before the second product.
             if not self.exact_integers:
@@ -199,7 +201,9 @@ class Replayer:
         kind, infos = self.analysis.kinds[step], self.trace.tensors
         if kind is StepKind.MOVE and step.op.is_view:
             return self._call_op(step, args, kwargs, noise)
-        dtypes = [None if slot is None else infos[slot].dtype for slot in step.outputs]
+        dtypes = [
+            None if tensor_id is None else infos[tensor_id].dtype for tensor_id in step.outputs
+        ]
         # These two need the operands, which an in-place step is about to overwrite.
         errors: Sequence[torch.Tensor | None] = self._errors.get(step, ())
         if noise and step.name in steps.ADDITIONS and dtypes[0] and is_float(dtypes[0]):
@@ -216,7 +220,7 @@ class Replayer:
         if kind is StepKind.RANDOM and draws is not None:
             results[0].copy_(draws)
         if not noise:
-            self._study_exact_step(step, args, kwargs, results, magnitudes)
+            self._store_step_errors(step, args, kwargs, results, magnitudes)
         elif kind is StepKind.MOVE and step.name in steps.SCATTERS:
             unspecified.vary_overwritten(step, args, results[0], noise)
         elif step.name == "mode":
@@ -254,7 +258,7 @@ class Replayer:
                 source = args[1] if step.name == "copy" else args[0]
                 if isinstance(source, torch.Tensor) and source.is_floating_point():
                     unspecified.vary_undefined_casts(source, result, noise)
-            return _wide_results(result)
+            return _results_in_float64(result)
         except torch.OutOfMemoryError:
             raise
         except _OP_ERRORS as error:
@@ -264,7 +268,7 @@ class Replayer:
 
     def _call_in_recorded_dtypes(self, step: Step, args: Any, kwargs: Any) -> list[Any]:
         """Run a step in the dtypes that it was recorded in, and return its results widened."""
-        dtypes = (self.trace.tensors[slot].dtype for slot in step.operands)
+        dtypes = (self.trace.tensors[tensor_id].dtype for tensor_id in step.operands)
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(next(dtypes)), (args, kwargs))
         args = [
             recorded if isinstance(recorded, torch.dtype) else arg
@@ -272,7 +276,7 @@ class Replayer:
         ]
         kwargs |= {name: x for name, x in step.kwargs.items() if isinstance(x, torch.dtype)}
         try:
-            return _wide_results(step.op(*args, **kwargs))
+            return _results_in_float64(step.op(*args, **kwargs))
         except _OP_ERRORS as error:
             raise _cannot_replay(step, error) from error
 
@@ -293,9 +297,9 @@ class Replayer:
         error = finite(amplified - exact_result) * (result == exact_result) / _AMPLIFICATION
         return [result.add_(error)]
 
-    def _in_recorded_layout(self, step: Step, slot: int, result: torch.Tensor) -> torch.Tensor:
+    def _in_recorded_layout(self, step: Step, tensor_id: int, result: torch.Tensor) -> torch.Tensor:
         """Return `result` with the strides that it had in the reference, as later views need."""
-        info = self.trace.tensors[slot]
+        info = self.trace.tensors[tensor_id]
         if result.shape != info.shape:
             raise not_checked(
                 f"the shape of the reference's {step.name} depends on its rounding",
@@ -314,7 +318,7 @@ class Replayer:
         a, b = (torch.as_tensor(x, device=device).abs().double() for x in args[:2])
         return finite(a.maximum(b)).mul_(torch.finfo(self._accumulator(dtype)).eps / 2)
 
-    def _study_exact_step(
+    def _store_step_errors(
         self, step: Step, args: Any, kwargs: Any, results: list[Any], magnitudes: list[Any]
     ) -> None:
         """Store the RMS error of each of a step's results, for the shadows to add as noise.

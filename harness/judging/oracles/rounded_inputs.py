@@ -1,8 +1,7 @@
-"""Replays of a reference whose inputs are rounded once more, which give each result's leeway.
+"""Replays of a traced reference whose inputs are rounded once more.
 
-The reference is the PyTorch code that defines the op. Its trace is the list of aten calls that it
-made, in which a slot is the number of a tensor. A result's leeway is how far another correct
-algorithm may be from it. A unit roundoff is half of a dtype's `eps`.
+They give each result's `Leeway`, which is how far another correct algorithm may be from it. A unit
+roundoff is half of a dtype's `eps`.
 """
 
 import functools
@@ -97,10 +96,12 @@ class RoundedInputs:
 
     @functools.cached_property
     def _inputs(self) -> dict[int, torch.Tensor]:
-        """The floating-point inputs, by slot."""
+        """The floating-point inputs, by tensor id."""
         trace = self._replayer.trace
-        inputs = {slot: trace.initial[slot] for slot in range(trace.input_count)}
-        return {slot: x for slot, x in inputs.items() if x.is_floating_point() and x.numel()}
+        inputs = {tensor_id: trace.initial[tensor_id] for tensor_id in range(trace.input_count)}
+        return {
+            tensor_id: x for tensor_id, x in inputs.items() if x.is_floating_point() and x.numel()
+        }
 
     @functools.cached_property
     def _input_sizes(self) -> list[float]:
@@ -120,18 +121,20 @@ class RoundedInputs:
 
     @functools.cached_property
     def _roundings(self) -> dict[int, Rounding]:
-        """The rounding of each input to its own dtype, by slot.
+        """The rounding of each input to its own dtype, by tensor id.
 
         A backward pass may start from a forward result as it was returned. So the value that the
         reference casts to such a result is rounded too.
         """
         trace, kinds = self._replayer.trace, self._replayer.analysis.kinds
         roundings = {
-            slot: Rounding(_ROUNDING_RMS * self._roundoff(x.dtype), self._least_error)
-            for slot, x in self._inputs.items()
+            tensor_id: Rounding(_ROUNDING_RMS * self._roundoff(x.dtype), self._least_error)
+            for tensor_id, x in self._inputs.items()
         }
-        forward = (slot for name, slot in trace.results.items() if name not in self._gradients)
-        storages = {trace.tensors[slot].storage for slot in forward if self._gradients}
+        forward = (
+            tensor_id for name, tensor_id in trace.results.items() if name not in self._gradients
+        )
+        storages = {trace.tensors[tensor_id].storage for tensor_id in forward if self._gradients}
         for step in (step for step, kind in kinds.items() if kind is StepKind.CAST):
             result, source = trace.first_output(step), step.operands[-1]
             is_from_float = trace.tensors[source].dtype.is_floating_point

@@ -1,14 +1,12 @@
-"""An error bound for any reference, estimated from noisy replays of it.
+"""An error bound for any PyTorch reference, estimated from noisy replays of it.
 
-A shadow is a replay of the reference in float64 in which each step adds the rounding error that a
-correct kernel may make there. An element may be off by six times the root mean square (RMS) of its
-shadows' errors. The bound is thus wide where the reference is ill-conditioned, and the user need
-give no tolerance.
+A shadow is a replay of the reference's aten calls in float64, in which each adds the rounding error
+that a correct kernel may make there. An element may be off by six times the root mean square (RMS)
+of its shadows' errors. The bound is thus wide where the reference is ill-conditioned, and the user
+need give no tolerance.
 
-The reference is the PyTorch code that defines the op. Its trace is the list of aten calls, or
-steps, that it made, and a slot is the number of a tensor there. A selection is a step that returns
-indices, such as `topk`, and its candidates are the values that it chooses from. A piece is what is
-expected of one slice of the results, and an error ratio is an error divided by its bound.
+A selection is an aten call that returns indices, such as `topk`, and its candidates are the values
+that it chooses from. An error ratio is an error divided by its bound.
 """
 
 import functools
@@ -42,7 +40,7 @@ _SHADOWS_BEFORE_FAULT = 32
 _SHADOWS_IF_MARGINAL = 128
 _MARGINAL_RATIO = 1.5  # an error ratio under this may still be cleared by more shadows
 # More shadows cannot clear an error ratio this large, unless the reference has a threshold.
-_HOPELESS_RATIO = 100
+_FAR_OUTSIDE_RATIO = 100
 _MANY_ELEMENTS = 16  # a result with fewer elements is not tested for headroom
 _TIE_MARGIN = 4  # a choice that was not tried may move a result this many times as far
 _HEADROOM = 4  # a partial result may be this many times as large as any result
@@ -113,37 +111,40 @@ class ShadowPiece(Piece):
         if worst <= 1:
             return False
         enough = _SHADOWS_IF_MARGINAL if worst < _MARGINAL_RATIO else _SHADOWS_BEFORE_FAULT
-        if self.analysis.is_smooth and _HOPELESS_RATIO < worst < math.inf:
+        if self.analysis.is_smooth and _FAR_OUTSIDE_RATIO < worst < math.inf:
             enough = _INITIAL_SHADOWS
         if self._count < enough:
             self._add_shadows(self._count)
             return True
-        if self._replayer.open_selections and self._moved_by_ties is None:
+        if self._replayer.selections_with_any_tie_order and self._moved_by_ties is None:
             self._break_ties_in_other_ways()
             return True
         if self._has_untried_ties:
-            raise unspecified.tie_error(self._replayer.open_selections[0])
+            raise unspecified.tie_error(self._replayer.selections_with_any_tie_order[0])
         return False
 
     def _break_ties_in_other_ways(self) -> None:
         """Find the elements that depend on how a tie is broken, and widen their bounds."""
-        trace, open_selections = self._trace, self._replayer.open_selections
+        trace, selections_with_any_tie_order = (
+            self._trace,
+            self._replayer.selections_with_any_tie_order,
+        )
         if self._reference is None:
-            raise unspecified.tie_error(open_selections[0])
+            raise unspecified.tie_error(selections_with_any_tie_order[0])
         margins = [
             self._candidates[step].allowed(self._count, False) / 2
-            if step in open_selections
+            if step in selections_with_any_tie_order
             else None
             for step in trace.steps
             if step.picked is not None
         ]
-        values = [trace.initial[slot] for slot in range(trace.input_count)]
+        values = [trace.initial[tensor_id] for tensor_id in range(trace.input_count)]
         choices, moved = OtherChoices(self._reference, values, margins), dict[str, torch.Tensor]()
         for usual, other in choices.results():
             for name in self._results:
                 before, after = (as_tensor(side[name]).double() for side in (usual, other))
                 if before.shape != after.shape:
-                    raise unspecified.tie_error(open_selections[0])
+                    raise unspecified.tie_error(selections_with_any_tie_order[0])
                 change = distances(after, before)
                 moved[name] = change.maximum(moved.get(name, change))
         self._moved_by_ties = moved
@@ -178,9 +179,11 @@ class ShadowPiece(Piece):
 
     def _is_rounded(self, name: str) -> bool:
         """Return whether a result depends on any step that rounds."""
-        slot = self._trace.results[name]
-        is_constant = slot in self._trace.initial and slot >= self._trace.input_count
-        return (is_constant or self.analysis.is_inexact(slot)) and not self._replayer.exact_integers
+        tensor_id = self._trace.results[name]
+        is_constant = tensor_id in self._trace.initial and tensor_id >= self._trace.input_count
+        return (
+            is_constant or self.analysis.is_inexact(tensor_id)
+        ) and not self._replayer.exact_integers
 
     def _add_shadows(self, count: int) -> None:
         """Run `count` more shadows, and compute `expected` again from all of them."""
@@ -195,17 +198,21 @@ class ShadowPiece(Piece):
 
     def _expected(self, name: str) -> Expected:
         """Return one result's exact values and the error that is allowed in each."""
-        slot, statistics, analysis = self._trace.results[name], self._results[name], self.analysis
+        tensor_id, statistics, analysis = (
+            self._trace.results[name],
+            self._results[name],
+            self.analysis,
+        )
         fields: dict[str, Any] = {
             "piece": self._slices.get(name, ()),
             "columns": (statistics.exact.dim() - 1,),
             "graded": steps.is_float(statistics.dtype),
             "bias_limit": statistics.bias_limit() * self._scale,
         }
-        if (selection := analysis.selections.get(slot)) and statistics.exact.numel():
+        if (selection := analysis.selections.get(tensor_id)) and statistics.exact.numel():
             fields |= self._index_fields(selection)
         for step in self._candidates:
-            if step.outputs[0] == slot and step.argument("sorted") is False:
+            if step.outputs[0] == tensor_id and step.argument("sorted") is False:
                 fields |= {"unordered": True, "dim": step.argument("dim") % statistics.exact.dim()}
         allowed = statistics.allowed(self._count, self._is_rounded(name)) * self._scale
         if (moved := (self._moved_by_ties or {}).get(name)) is not None and "table" not in fields:

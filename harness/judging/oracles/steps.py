@@ -1,7 +1,7 @@
-"""Classifies the steps of a trace by how they round. An op is named without its in-place `_`.
+"""Classifies the aten calls, or steps, of a traced reference by how they round.
 
-A trace is the list of aten calls, or steps, that the PyTorch reference made, and a slot is the
-number of a tensor in it. A replay runs the trace again in float64, with noise to imitate rounding.
+`replay.py` goes by this when it adds noise to imitate rounding. An op is named without its in-place
+`_`, and a selection is an op that returns indices, such as `topk`.
 """
 
 import enum
@@ -148,13 +148,15 @@ class TraceAnalysis:
         self.inexact_operands: dict[Step, set[int]] = {}
         self._inexact_storages: set[int] = set()
         for step in trace.steps:
-            self.inexact_operands[step] = {slot for slot in step.operands if self.is_inexact(slot)}
+            self.inexact_operands[step] = {
+                tensor_id for tensor_id in step.operands if self.is_inexact(tensor_id)
+            }
             if self.inexact_operands[step] or self._rounds(step):
                 self._inexact_storages |= {info.storage for info in self.trace.outputs(step)}
 
-    def is_inexact(self, slot: int) -> bool:
+    def is_inexact(self, tensor_id: int) -> bool:
         """Return whether the tensor's memory holds values that depend on a step that rounds."""
-        return self.trace.tensors[slot].storage in self._inexact_storages
+        return self.trace.tensors[tensor_id].storage in self._inexact_storages
 
     def _rounds(self, step: Step) -> bool:
         """Return whether the step itself can add a rounding error."""
@@ -201,7 +203,7 @@ class TraceAnalysis:
 
     @functools.cached_property
     def selections(self) -> dict[int, Step]:
-        """Maps each slot that holds the indices from a selection, such as topk, to that step."""
+        """Maps each id that holds the indices from a selection, such as topk, to that step."""
         selections: dict[int, Step] = {}
         for step in self.trace.steps:
             indices = step.outputs[-1] if step.outputs else None
@@ -217,6 +219,6 @@ class TraceAnalysis:
 
     def feeds_other_steps(self, selection: Step) -> bool:
         """Return whether any step does more with the selection's indices than reshape them."""
-        slots = {slot for slot, step in self.selections.items() if step is selection}
-        users = (step for step in self.trace.steps if slots.intersection(step.operands))
+        tensor_ids = {tensor_id for tensor_id, step in self.selections.items() if step is selection}
+        users = (step for step in self.trace.steps if tensor_ids.intersection(step.operands))
         return any(step.name not in _RESHAPES for step in users)

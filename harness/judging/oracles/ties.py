@@ -124,7 +124,7 @@ class OtherChoices:
         return picked[..., taken].movedim(-1, dim).contiguous()
 
 
-def open_selections(analysis: steps.TraceAnalysis) -> list[Step]:
+def selections_with_any_tie_order(analysis: steps.TraceAnalysis) -> list[Step]:
     """Return the selections that may break a tie either way, and whose indices later steps use."""
     return [
         step

@@ -1,7 +1,7 @@
-"""Records a reference as a list of aten ops, each simple enough for its rounding to be known.
+"""Records a PyTorch reference as a trace: a list of steps, each of which is one aten call.
 
-The reference is the PyTorch code that defines an op. The list is its trace, each call in it is a
-step, and the number that the trace gives to a tensor is its slot.
+Fused ops are decomposed, so that each step is simple enough for its rounding to be known. Steps
+refer to tensors by id.
 """
 
 import contextlib
@@ -25,10 +25,10 @@ Chooser = Callable[["Step", torch.Tensor], torch.Tensor | None]
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class TensorRef:
     """Stands for a tensor in a step's arguments. A trace numbers its tensors as they appear."""
 
-    index: int
+    tensor_id: int
 
 
 def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
@@ -45,14 +45,14 @@ def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
 class Step:
     """One call of an aten op.
 
-    If `x` is in slot 0, then `x * 2` is `Step(aten.mul.Tensor, (Slot(0), 2), {}, outputs=[1])`.
+    If `x` has id 0, `x * 2` is `Step(aten.mul.Tensor, (TensorRef(0), 2), {}, outputs=[1])`.
     """
 
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    outputs: list[int | None]  # the slot of each result, or None for one that is not a tensor
-    last_uses: list[int] = field(default_factory=list)  # slots that no later step needs
+    outputs: list[int | None]  # the id of each result, or None for one that is not a tensor
+    last_uses: list[int] = field(default_factory=list)  # ids that no later step needs
     picked: torch.Tensor | None = None  # the indices that a `topk` or a `sort` gave
 
     @functools.cached_property
@@ -62,16 +62,16 @@ class Step:
 
     @functools.cached_property
     def operands(self) -> list[int]:
-        """The slots of the tensor arguments, in order."""
+        """The ids of the tensor arguments, in order."""
         leaves: list[Any] = []
         self.map_arguments(leaves.append)
-        return [leaf.index for leaf in leaves if isinstance(leaf, Slot)]
+        return [leaf.tensor_id for leaf in leaves if isinstance(leaf, TensorRef)]
 
     @functools.cached_property
     def _positions_of_tensors(self) -> list[int]:
         """The positions of the arguments that are tensors, or lists with a tensor."""
         items = (arg if isinstance(arg, list | tuple) else [arg] for arg in self.args)
-        return [position for position, each in enumerate(items) if Slot in map(type, each)]
+        return [position for position, each in enumerate(items) if TensorRef in map(type, each)]
 
     @functools.cached_property
     def in_place(self) -> bool:
@@ -88,15 +88,17 @@ class Step:
     def with_tensors(
         self, args: Sequence[Any], kwargs: dict[str, Any], tensor_in: Callable[[int], torch.Tensor]
     ) -> tuple[list[Any], dict[str, Any]]:
-        """Return arguments from `map_arguments`, with `tensor_in(slot)` in place of each `Slot`."""
+        """Return the arguments that `map_arguments` gave, with a tensor for each `TensorRef`."""
 
         def fill(leaf: Any) -> Any:
-            return tensor_in(leaf.index) if type(leaf) is Slot else leaf
+            return tensor_in(leaf.tensor_id) if type(leaf) is TensorRef else leaf
 
         args = list(args)
         for position in self._positions_of_tensors:
             arg = args[position]
-            args[position] = tensor_in(arg.index) if type(arg) is Slot else _mapped(fill, arg)
+            args[position] = (
+                tensor_in(arg.tensor_id) if type(arg) is TensorRef else _mapped(fill, arg)
+            )
         return args, _mapped(fill, kwargs) if kwargs else {}
 
     def argument(self, name: str, default: Any = None) -> Any:
@@ -119,7 +121,7 @@ class TensorInfo:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    storage: int  # the first slot that used the same memory
+    storage: int  # the first id that used the same memory
 
 
 @dataclass
@@ -127,17 +129,17 @@ class Trace:
     """One run of a reference: its steps, and the tensors that flow between them."""
 
     steps: list[Step] = field(default_factory=list)
-    tensors: list[TensorInfo] = field(default_factory=list)  # by slot
-    initial: dict[int, torch.Tensor] = field(default_factory=dict)  # inputs and constants, by slot
-    input_count: int = 0  # the inputs take the first slots
-    results: dict[str, int] = field(default_factory=dict)  # the slot of each result, by name
+    tensors: list[TensorInfo] = field(default_factory=list)  # by tensor id
+    initial: dict[int, torch.Tensor] = field(default_factory=dict)  # inputs and constants, by id
+    input_count: int = 0  # the inputs take the first ids
+    results: dict[str, int] = field(default_factory=dict)  # the id of each result, by name
 
     @property
     def random_steps(self) -> list[Step]:
         return [step for step in self.steps if step.is_random]
 
     def outputs(self, step: Step) -> list[TensorInfo]:
-        return [self.tensors[slot] for slot in step.outputs if slot is not None]
+        return [self.tensors[tensor_id] for tensor_id in step.outputs if tensor_id is not None]
 
     def first_output(self, step: Step) -> TensorInfo:
         return self.tensors[step.outputs[0] or 0]
@@ -178,8 +180,8 @@ class _TraceRecorder(QuietMode):
     def __init__(self, choose: Chooser | None) -> None:
         super().__init__()
         self.trace, self._choose = Trace(), choose
-        self.item_slots: dict[Any, int] = {}  # for each number that `item()` gave, its tensor
-        self._slots: dict[Any, int] = {}
+        self.item_ids: dict[Any, int] = {}  # for each number that `item()` gave, its tensor
+        self._ids: dict[Any, int] = {}
         self._storages: dict[StorageWeakRef, int] = {}
 
     def _key(self, tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -188,21 +190,21 @@ class _TraceRecorder(QuietMode):
         return StorageWeakRef(tensor.untyped_storage()), layout, tensor.dtype, tensor.is_conj()
 
     def add(self, tensor: torch.Tensor) -> int:
-        """Give `tensor` a new slot, and return the slot."""
-        slot, key = len(self.trace.tensors), self._key(tensor)
-        storage = self._storages.setdefault(key[0], slot)
+        """Give `tensor` a new id, and return the id."""
+        tensor_id, key = len(self.trace.tensors), self._key(tensor)
+        storage = self._storages.setdefault(key[0], tensor_id)
         info = TensorInfo(tensor.dtype, tuple(tensor.shape), tensor.stride(), storage)
         self.trace.tensors.append(info)
-        self._slots[key] = slot
-        return slot
+        self._ids[key] = tensor_id
+        return tensor_id
 
-    def slot_of(self, tensor: torch.Tensor) -> int:
-        """Return the slot of `tensor`. One that no step has made is recorded as a constant."""
-        slot = self._slots.get(self._key(tensor))
-        if slot is None:
-            slot = self.add(tensor)
-            self.trace.initial[slot] = tensor.detach().clone()
-        return slot
+    def id_of(self, tensor: torch.Tensor) -> int:
+        """Return the id of `tensor`. One that no step has made is recorded as a constant."""
+        tensor_id = self._ids.get(self._key(tensor))
+        if tensor_id is None:
+            tensor_id = self.add(tensor)
+            self.trace.initial[tensor_id] = tensor.detach().clone()
+        return tensor_id
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run an op, decomposed if possible, and record it as a step of the trace."""
@@ -212,16 +214,16 @@ class _TraceRecorder(QuietMode):
                 if (result := decomposition(*args, **kwargs)) is not NotImplemented:
                     return result
         step_args, step_kwargs = _mapped(
-            lambda x: Slot(self.slot_of(x)) if isinstance(x, torch.Tensor) else x, (args, kwargs)
+            lambda x: TensorRef(self.id_of(x)) if isinstance(x, torch.Tensor) else x, (args, kwargs)
         )
         result = func(*args, **kwargs)
         if func.is_view and torch.is_tensor(result) and self._key(result) == self._key(args[0]):
             return result  # a view that changes nothing, as `detach` gives, needs no step
         if func is torch.ops.aten._local_scalar_dense.default:
-            self.item_slots[result] = step_args[0].index
+            self.item_ids[result] = step_args[0].tensor_id
         outputs = [self.add(x) if torch.is_tensor(x) else None for x in tree_leaves(result)]
         step = Step(func, step_args, step_kwargs, outputs)
-        if func._schema.is_mutable or any(slot is not None for slot in outputs):
+        if func._schema.is_mutable or any(tensor_id is not None for tensor_id in outputs):
             self.trace.steps.append(step)
         if step.name in ("topk", "sort") and len(outputs) == 2 and args[0].dim():
             if self._choose and (indices := self._choose(step, args[0])) is not None:
@@ -245,13 +247,15 @@ def record(
         results = reference(inputs)
     for name, result in results.items():
         if isinstance(result, torch.Tensor):
-            trace.results[name] = recorder.slot_of(result)
+            trace.results[name] = recorder.id_of(result)
         elif isinstance(result, int | float):
-            slot = recorder.item_slots.get(result)
-            trace.results[name] = recorder.slot_of(torch.tensor(result)) if slot is None else slot
+            tensor_id = recorder.item_ids.get(result)
+            trace.results[name] = (
+                recorder.id_of(torch.tensor(result)) if tensor_id is None else tensor_id
+            )
     needed_later = set(trace.results.values())
     for step in reversed(trace.steps):
-        used = {*step.operands, *(slot for slot in step.outputs if slot is not None)}
+        used = {*step.operands, *(tensor_id for tensor_id in step.outputs if tensor_id is not None)}
         step.last_uses = list(used - needed_later)
         needed_later |= used
     return trace

@@ -151,7 +151,7 @@ def second_opinion(
     closeness = None
     for leeway in piece.leeways(name) if fault.kind is Kind.WRONG_VALUE else ():
         closeness = Closeness(actual, expected, leeway)
-        if closeness.is_settled:
+        if closeness.is_final:
             break
     return closeness
 

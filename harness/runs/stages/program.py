@@ -85,15 +85,15 @@ def _impl_to_load(settings: Settings, is_given: bool) -> Implementation | None:
     return impl if impl.path else None
 
 
-def _as_computed(
-    settings: Settings, found: Capture, impl: Implementation | None
+def _with_the_programs_kernels(
+    settings: Settings, logged: Capture, impl: Implementation | None
 ) -> tuple[Settings, str]:
     """Return settings under which a worker uses the same kernels as the program did.
 
     The second result says why no worker can do that, or is "" if one can.
     """
-    kernels = [kernel for call in found.calls for kernel in call.kernels]
-    kernels += [signature.kernel for _, signature in found.unfinished if signature.kernel]
+    kernels = [kernel for call in logged.calls for kernel in call.kernels]
+    kernels += [signature.kernel for _, signature in logged.unfinished if signature.kernel]
     if impl:  # by its path, which tells the built-in kernels from no choice at all
         return replace(settings, impl=(impl.module or impl.path,)), ""
     if not kernels:
@@ -120,16 +120,16 @@ def _private_folder(store: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _refuse_nothing_captured(found: Capture, settings: Settings) -> None:
+def _refuse_nothing_captured(logged: Capture, settings: Settings) -> None:
     """Raise a HarnessError that says why no call of the program was captured."""
-    ended = f"the program exited with status {found.status}"
-    if reasons := [signature.skipped for signature in found.signatures if signature.skipped]:
+    ended = f"the program exited with status {logged.status}"
+    if reasons := [signature.skipped for signature in logged.signatures if signature.skipped]:
         raise HarnessError(f"{ended}, and none of its calls could be stored: {reasons[0]}")
-    if found.errors:
-        raise HarnessError(f"{ended}, and the tracer failed: {found.errors[0]}")
+    if logged.errors:
+        raise HarnessError(f"{ended}, and the tracer failed: {logged.errors[0]}")
     wanted = f"no call of {', '.join(settings.op)}" if settings.op else "no call of PyTorch"
     advice = ". The tracer needs a Python that reads PYTHONPATH: one started without -I, -E or -S"
-    raise HarnessError(f"{ended}, and {wanted} was seen{'' if found.status else advice}")
+    raise HarnessError(f"{ended}, and {wanted} was seen{'' if logged.status else advice}")
 
 
 def check_program(
@@ -166,33 +166,33 @@ def check_program(
             min(disk_bytes, shutil.disk_usage(folder).free // 2),
             part_elements,
         )
-        found = capture(command, capturing, stdout)
-        if not (found.calls or found.launch_faults or found.unfinished):
-            _refuse_nothing_captured(found, settings)
-        entries = dict.fromkeys(captured.Entry(call.op, call.key) for call in found.calls)
+        logged = capture(command, capturing, stdout)
+        if not (logged.calls or logged.launch_faults or logged.unfinished):
+            _refuse_nothing_captured(logged, settings)
+        entries = dict.fromkeys(captured.Entry(call.op, call.key) for call in logged.calls)
         captured.write_index(folder, list(entries))
-        settings, no_replay = _as_computed(settings, found, impl)
+        settings, why_no_replay = _with_the_programs_kernels(settings, logged, impl)
         # `--budget` is the whole program's here, and not each op's.
         plan = Plan(
             replace(settings, cases=str(folder), budget=0.0, vendor=vendor.name), is_capturing=True
         )
-        if found.calls and settings.dtype and not plan.call_counts:
+        if logged.calls and settings.dtype and not plan.call_counts:
             raise HarnessError(f"the program made no call in {' or '.join(settings.dtype)}")
         with progress_bars as progress, open_job(plan, "check") as job:
             run = job.journal.run
             plan.move_captured(run.folder / CAPTURED_FOLDER)
             job.journal.writer.update(settings=replace(settings, cases=run.id))
-            judge = CallJudge(job, found, budget_s, no_replay)
+            judge = CallJudge(job, logged, budget_s, why_no_replay)
             try:
                 judge.judge_all(progress)
-                explain_calls(job, found, judge, progress)
+                explain_calls(job, logged, judge, progress)
             except KeyboardInterrupt:
-                judge.no_replay = "the check was interrupted"
-                explain_calls(job, found, judge, progress)
+                judge.why_no_replay = "the check was interrupted"
+                explain_calls(job, logged, judge, progress)
                 raise Interrupted(job.journal.run) from None
             finally:
-                keep_calls(job, judge.impl, found, judge.verdicts())
-                program = summary_of(job, command, found, judge, capturing)
+                keep_calls(job, judge.impl, logged, judge.verdicts())
+                program = summary_of(job, command, logged, judge, capturing)
                 job.journal.writer.update(program=program)
                 job.journal.add_notes(notes_of(judge))
             return job, job.finish()

@@ -1,13 +1,12 @@
-"""Judging a program's captured calls, the most pressing first, until the budget is spent.
+"""Judging a program's captured calls, in the order of their priority, until the budget is spent.
 
 Each call's recorded results are judged, since they are what the program really computed. Some calls
 are also made again by a worker, under the memory guards: those of a spec's function, with their
-gradients; the first of each op that a library provides; and those that draw random numbers, of
-which one result says next to nothing.
+gradients; the first of each op that a library such as FlagGems replaces; and those that draw random
+numbers, of which one result says next to nothing.
 
-A call's *bound* is the largest error that each element may have, and its *margin* is its worst
-error as a share of that. Its *signature* is its op, shapes, strides, dtypes and options. A
-*library* is code that replaces aten's kernels with its own.
+A call's error ratio is its worst error divided by the bound on that error. The calls of least
+margin are those that pass with the highest ratios.
 """
 
 import functools
@@ -34,14 +33,14 @@ from ..executing.checker import Checker
 from ..executing.job import Job
 from ..planning.plan import Progress
 from ..planning.supports import parse_supports
-from ..workloads.capture import Capture, SeenCall
+from ..workloads.capture import Capture, LoggedCall
 
 # Calls of each priority are judged until this share of the budget is spent.
 _BUDGET_SHARES = (math.inf, 1.0, 0.8, 0.4, 0.25)
 _EARLIER_SHARE = 0.5  # a further share, for calls that came before the first wrong one
 _REPLAY_SHARE = 0.5  # a further share, for the calls that are made again
 _MARGIN_SHARE = 0.1  # a further share, for the calls that seem nearest to their bounds
-_SETTLING_COST = 2  # a true margin takes at least this many times as long as a verdict
+_MARGIN_COST = 2  # a true margin takes at least this many times as long as a verdict
 SHOWN_MARGINS = 5  # the number of ops in the table of least margins
 _ENOUGH_FAILURES = 3  # of one op; its later calls are then left alone
 # Calls of a spec's function are made again if they are at least this pressing.
@@ -50,15 +49,15 @@ _RANDOM_ELEMENTS = 2**14  # a random call is made again at this size, and many t
 INTERPRETED_ELEMENTS = 2**14  # with no GPU, any other call is made again at this size
 
 
-class Verdict(NamedTuple):
+class CaseVerdict(NamedTuple):
     """The outcome of one case that stands for a call."""
 
-    call: SeenCall
+    call: LoggedCall
     case: Case
     outcome: Outcome
 
 
-def margin_of(outcome: Outcome) -> float:
+def passing_error_ratio(outcome: Outcome) -> float:
     """Return the worst error as a share of the bound, or 0 unless the call is plainly within it."""
     is_plain = outcome.status == Status.PASS and not (outcome.flags or outcome.faults)
     return (outcome.error_ratio or 0.0) if is_plain else 0.0
@@ -68,48 +67,48 @@ class CallJudge:
     """Judges the calls of one capture.
 
     Attributes:
-        no_replay: Why no worker can compute as the program did, if that is so.
+        why_no_replay: Why no worker can compute as the program did, if that is so.
         random: The calls that draw random numbers.
         recorded: The outcome of each call's recorded results.
         replayed: The verdicts on the calls that were made again.
-        settled: The calls whose bounds were worked out in full, so that their margins count.
+        with_true_margin: The calls whose bounds were worked out in full.
     """
 
-    def __init__(self, job: Job, found: Capture, budget_s: float, no_replay: str) -> None:
-        self._job, self._budget_s, self.no_replay = job, budget_s, no_replay
+    def __init__(self, job: Job, logged: Capture, budget_s: float, why_no_replay: str) -> None:
+        self._job, self._budget_s, self.why_no_replay = job, budget_s, why_no_replay
         plan = job.plan
         self.impl = plan.implementations[0].name
         self._supports = parse_supports(plan.settings.supports, plan.all_specs)
         by_key = {case.arg("call"): case for case in plan.call_counts}
-        self.cases = {call: by_key[call.key] for call in found.calls if call.key in by_key}
+        self.cases = {call: by_key[call.key] for call in logged.calls if call.key in by_key}
         self.random = {
             call
             for call, case in self.cases.items()
             if isinstance(spec := plan.specs[call.op], CapturedAtenOp) and spec.is_random(case)
         }
-        self._has_library = any(call.kernels for call in found.calls)
+        self._has_library = any(call.kernels for call in logged.calls)
         self._loading = threading.Lock()
-        self.recorded: dict[SeenCall, Outcome] = {}
-        self.replayed: list[Verdict] = []
-        self.settled: set[SeenCall] = set()
-        self._failed: list[SeenCall] = []
-        self._seconds: dict[SeenCall, float] = {}  # that judging each call's results took
+        self.recorded: dict[LoggedCall, Outcome] = {}
+        self.replayed: list[CaseVerdict] = []
+        self.with_true_margin: set[LoggedCall] = set()
+        self._failed: list[LoggedCall] = []
+        self._seconds: dict[LoggedCall, float] = {}  # that judging each call's results took
 
-    def inputs_of(self, call: SeenCall) -> CapturedInputs:
+    def inputs_of(self, call: LoggedCall) -> CapturedInputs:
         inputs = self._job.plan.specs[call.op].inputs
         assert isinstance(inputs, CapturedInputs)
         return inputs
 
     def checker(self) -> Checker | None:
-        """Return workers with the implementation loaded, or None; `no_replay` then says why."""
+        """Return workers with the implementation loaded, or None; `why_no_replay` then says why."""
         with self._loading:
             try:
-                return None if self.no_replay else self._job.executor.checker(self.impl)
+                return None if self.why_no_replay else self._job.executor.checker(self.impl)
             except HarnessError as error:
-                self.no_replay = str(error)
+                self.why_no_replay = str(error)
                 return None
 
-    def is_drawn_elsewhere(self, call: SeenCall) -> bool:
+    def would_replay_another_kernel(self, call: LoggedCall) -> bool:
         """Return whether a worker would repeat a random call with a kernel other than its own.
 
         Weights are drawn on the CPU, for example, and often before a library is enabled.
@@ -119,9 +118,9 @@ class CallJudge:
         is_on_host = self._job.executor.on_gpu and call.signature.devices == ["cpu"]
         return is_on_host or self._has_library
 
-    def verdicts(self) -> list[Verdict]:
+    def verdicts(self) -> list[CaseVerdict]:
         """Return every verdict so far, in the order of the program."""
-        recorded = [Verdict(call, self.cases[call], o) for call, o in self.recorded.items()]
+        recorded = [CaseVerdict(call, self.cases[call], o) for call, o in self.recorded.items()]
         return sorted([*recorded, *self.replayed], key=lambda verdict: verdict.call.moment.time)
 
     def judge_all(self, progress: Progress) -> None:
@@ -133,21 +132,21 @@ class CallJudge:
         calls.sort(key=lambda call: call.priority)
         has_results = [c for c in calls if (c.results or c.raised) and c not in self.random]
         self._judge_recorded(has_results, progress)
-        firsts: dict[object, SeenCall] = {}
+        firsts: dict[object, LoggedCall] = {}
         for call in calls:
-            result_type = (
+            kind_of_call = (
                 call.op,
                 self.cases[call].dtype,
                 bool(call.kernels),
                 *call.signature.devices,
             )
-            firsts.setdefault(result_type, call)
+            firsts.setdefault(kind_of_call, call)
         of_aten = {call for call in firsts.values() if call.kernels or call in self.random}
         again = [
             call
             for call in calls
             if not (call in self.recorded and self.recorded[call].has_failed)
-            and not self.is_drawn_elsewhere(call)
+            and not self.would_replay_another_kernel(call)
             and (call in of_aten if call.op.startswith(ATEN) else call.priority <= _MOST_REPLAYED)
         ]
         if again and (checker := self.checker()):
@@ -155,14 +154,14 @@ class CallJudge:
 
     # The recorded results.
 
-    def _judge_recorded(self, calls: Sequence[SeenCall], progress: Progress) -> None:
+    def _judge_recorded(self, calls: Sequence[LoggedCall], progress: Progress) -> None:
         """Judge stored results within the budget, then more calls from before the first fault."""
         executor = self._job.executor
         size = max(min(executor.jobs, len(calls) // 20), 1)
         with executor.recorded_pool(size) as pool:
             step = progress("judge the program's calls", len(calls))
             began = time.monotonic()
-            self._each(
+            self._judge_each(
                 pool, calls, lambda c: began + _BUDGET_SHARES[c.priority] * self._budget_s, step
             )
             wrong = [call for call, outcome in self.recorded.items() if outcome.has_failed]
@@ -171,11 +170,11 @@ class CallJudge:
                 earlier = [c for c in left if c.moment.time < first.moment.time]
                 deadline = time.monotonic() + _EARLIER_SHARE * self._budget_s
                 earlier.sort(key=lambda call: call.op != first.op)
-                self._each(pool, earlier, lambda call: deadline, lambda: None)
+                self._judge_each(pool, earlier, lambda call: deadline, lambda: None)
             else:
-                self._settle_margins(pool)
+                self._measure_margins(pool)
 
-    def _settle_margins(self, pool: Pool) -> None:
+    def _measure_margins(self, pool: Pool) -> None:
         """Judge the calls that seem nearest to their bounds again, to get their true margins.
 
         A bound comes from the spread of several *shadows*, which are float64 runs of the reference
@@ -184,38 +183,42 @@ class CallJudge:
         all the shadows are run. The ops take turns, and a call is skipped if even its first figure
         would not get it into the table.
         """
-        by_op: dict[str, list[SeenCall]] = {}
-        for call, outcome in sorted(self.recorded.items(), key=lambda item: -margin_of(item[1])):
-            if margin_of(outcome):
+        by_op: dict[str, list[LoggedCall]] = {}
+        for call, outcome in sorted(
+            self.recorded.items(), key=lambda item: -passing_error_ratio(item[1])
+        ):
+            if passing_error_ratio(outcome):
                 by_op.setdefault(call.op, []).append(call)
         deadline = time.monotonic() + _MARGIN_SHARE * self._budget_s
         highest: dict[str, float] = {}  # the true margins so far, by op
 
-        def settle(worker: Worker, call: SeenCall) -> None:
+        def measure(worker: Worker, call: LoggedCall) -> None:
             shown = sorted(highest.values())[-SHOWN_MARGINS:]
             to_beat = max(highest.get(call.op, 0), shown[0] if len(shown) == SHOWN_MARGINS else 0)
-            has_time = time.monotonic() + _SETTLING_COST * self._seconds[call] < deadline
-            if has_time and margin_of(self.recorded[call]) > to_beat:
-                outcome = self._outcome_of(worker, call, settles=True)
+            has_time = time.monotonic() + _MARGIN_COST * self._seconds[call] < deadline
+            if has_time and passing_error_ratio(self.recorded[call]) > to_beat:
+                outcome = self._outcome_of(worker, call, runs_all_shadows=True)
                 if outcome.status in JUDGED:
                     self.recorded[call] = outcome
-                    self.settled.add(call)
-                    highest[call.op] = max(highest.get(call.op, 0), margin_of(outcome))
+                    self.with_true_margin.add(call)
+                    highest[call.op] = max(highest.get(call.op, 0), passing_error_ratio(outcome))
 
         turns = itertools.zip_longest(*by_op.values())
-        list(pool.each(settle, (call for turn in turns for call in turn if call)))
+        list(pool.each(measure, (call for turn in turns for call in turn if call)))
 
-    def _each(
+    def _judge_each(
         self,
         pool: Pool,
-        calls: Iterable[SeenCall],
-        deadline_of: Callable[[SeenCall], float],
+        calls: Iterable[LoggedCall],
+        deadline_of: Callable[[LoggedCall], float],
         step: Callable[[], None],
     ) -> None:
         """Judge the calls in the pool, skipping any past its deadline or after enough failures."""
 
-        def judge(worker: Worker, call: SeenCall) -> None:
-            if (began := time.monotonic()) < deadline_of(call) and not self.is_past_failures(call):
+        def judge(worker: Worker, call: LoggedCall) -> None:
+            if (began := time.monotonic()) < deadline_of(call) and not self.follows_enough_failures(
+                call
+            ):
                 self.recorded[call] = outcome = self._outcome_of(worker, call)
                 self._seconds[call] = time.monotonic() - began
                 self._failed += [call] if outcome.status == Status.FAULT else []
@@ -223,23 +226,25 @@ class CallJudge:
         for _ in pool.each(judge, calls):
             step()
 
-    def is_past_failures(self, call: SeenCall) -> bool:
+    def follows_enough_failures(self, call: LoggedCall) -> bool:
         """Return whether enough earlier calls of its op have failed, or any with `--exitfirst`."""
         earlier = [other for other in self._failed if other.moment.time < call.moment.time]
         if earlier and self._job.plan.settings.exitfirst:
             return True
         return sum(other.op == call.op for other in earlier) >= _ENOUGH_FAILURES
 
-    def _outcome_of(self, worker: Worker, call: SeenCall, settles: bool = False) -> Outcome:
+    def _outcome_of(
+        self, worker: Worker, call: LoggedCall, runs_all_shadows: bool = False
+    ) -> Outcome:
         """Judge one call's stored results, allowing for known failures and declared inputs.
 
-        With `settles`, the bound is worked out in full, as `_settle_margins` describes.
+        With `runs_all_shadows`, the bound is worked out in full, as `_measure_margins` describes.
         """
         plan, case, support = self._job.plan, self.cases[call], self._supports[call.op]
         results = call.results and str(Path(plan.captured or "", "spool", call.results))
 
         def judged(tolerance: Tolerance) -> Outcome:
-            request = JudgeRecorded(case, tolerance, results, tuple(call.shared), settles)
+            request = JudgeRecorded(case, tolerance, results, tuple(call.shared), runs_all_shadows)
             try:
                 outcome = worker.ask(request, plan.settings.timeout, budget_s=self._budget_s)
             except WorkerLostError as lost:  # none of the user's kernels ran there
@@ -259,7 +264,7 @@ class CallJudge:
 
     # The calls that are made again.
 
-    def _replay(self, checker: Checker, calls: Sequence[SeenCall], progress: Progress) -> None:
+    def _replay(self, checker: Checker, calls: Sequence[LoggedCall], progress: Progress) -> None:
         """Rerun the calls, and their gradients, under guard until the replay budget is spent."""
         todo = []
         for call in calls:
@@ -275,19 +280,19 @@ class CallJudge:
         todo.sort(key=lambda pair: not (pair[1].scenario or pair[0] in self.random))
         deadline = functools.cache(lambda: time.monotonic() + _REPLAY_SHARE * self._budget_s)
 
-        def replay(worker: Worker, pair: tuple[SeenCall, Case]) -> None:
+        def replay(worker: Worker, pair: tuple[LoggedCall, Case]) -> None:
             if (left_s := deadline() - time.monotonic()) > 0:
                 outcome = checker.judge_again(
                     worker, pair[1], left_s=max(left_s, self._budget_s / 2)
                 )
-                self.replayed.append(Verdict(*pair, outcome))
+                self.replayed.append(CaseVerdict(*pair, outcome))
 
         step = progress("make some calls again, under guard", len(todo))
         for _ in checker.pool.each(replay, todo):
             step()
 
 
-def _with_exception(call: SeenCall, outcome: Outcome) -> Outcome:
+def _with_exception(call: LoggedCall, outcome: Outcome) -> Outcome:
     """Return `outcome`, or a fault if the call raised although the reference accepts its input.
 
     A lack of memory, or an exception with tensors on several devices, is "not checked" instead.

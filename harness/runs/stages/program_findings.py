@@ -26,42 +26,42 @@ from ..explaining.explain import explain
 from ..explaining.findings import Cause
 from ..explaining.severity import severity_of
 from ..planning.plan import Progress
-from ..workloads.capture import Capture, LaunchFault, Moment, SeenCall, SeenSignature
-from .program_calls import INTERPRETED_ELEMENTS, CallJudge, Verdict
+from ..workloads.capture import Capture, LaunchFault, LoggedCall, LoggedSignature, Moment
+from .program_calls import INTERPRETED_ELEMENTS, CallJudge, CaseVerdict
 
 _MOST_SHRUNK = 12  # how many findings are shrunk, since each takes some seconds
 # These say what the program's own calls showed, whatever the shrunk case shows.
 _FIELDS_OF_THE_PROGRAM = ("cases", "dtypes", "severity", "ordinary_input", "relative_error", "size")
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
-Timed = tuple[Moment, Finding]
+FindingInTime = tuple[Moment, Finding]
 
 
 class Crash(NamedTuple):
     """The call in which the program died or lost its device."""
 
     moment: Moment
-    signature: SeenSignature
+    signature: LoggedSignature
     actual: str
 
 
-def crashed_call(found: Capture) -> Crash | None:
+def crashed_call(logged: Capture) -> Crash | None:
     """Return the call that is to blame for the program's crash, or None if there is none.
 
     A device-side assert is not blamed on the call, since a kernel may rightly refuse a bad index.
     """
-    if not found.unfinished or foreign_messages.is_device_assert(found.device_error):
+    if not logged.unfinished or foreign_messages.is_device_assert(logged.device_error):
         return None
-    if found.device_error:
+    if logged.device_error:
         return Crash(
-            *found.unfinished[0], f"the device was lost in this call: {found.device_error}"
+            *logged.unfinished[0], f"the device was lost in this call: {logged.device_error}"
         )
-    for died_of in (each for each in _CRASH_SIGNALS if found.status in (-each, 128 + each)):
-        return Crash(*found.unfinished[0], f"the program died of {died_of.name} during this call")
+    for died_of in (each for each in _CRASH_SIGNALS if logged.status in (-each, 128 + each)):
+        return Crash(*logged.unfinished[0], f"the program died of {died_of.name} during this call")
     return None
 
 
-def _at(moment: Moment, finding: Finding) -> Timed:
+def _with_call_site(moment: Moment, finding: Finding) -> FindingInTime:
     """Return the finding with the place in the program at which it was seen."""
     module, file, line, phase = moment.site
     source = linecache.getline(file, line).strip()[:200]
@@ -70,8 +70,8 @@ def _at(moment: Moment, finding: Finding) -> Timed:
     return moment, replace(finding, **fields)
 
 
-def _shown_again(
-    judge: CallJudge, checker: Checker, worker: Worker, wrong: tuple[Verdict, Fault]
+def _reproduce(
+    judge: CallJudge, checker: Checker, worker: Worker, wrong: tuple[CaseVerdict, Fault]
 ) -> tuple[Case, Fault] | str:
     """Make a wrong call again in a worker, first at a small size and then as it was stored.
 
@@ -90,15 +90,15 @@ def _shown_again(
     return "the same call is right in a new process, so the fault may need the program's state"
 
 
-def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]:
+def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[FindingInTime]:
     """Yield a finding per op and kind of fault in the calls, shrunk where it reproduces."""
-    groups: dict[tuple[str, Kind], list[tuple[Verdict, Fault]]] = collections.defaultdict(list)
+    groups: dict[tuple[str, Kind], list[tuple[CaseVerdict, Fault]]] = collections.defaultdict(list)
     for verdict in judge.verdicts():
         for fault in verdict.outcome.faults:
             if not fault.known:
                 groups[verdict.call.op, fault.kind].append((verdict, fault))
     firsts = [group[0] for group in groups.values()]
-    again: dict[tuple[Verdict, Fault], tuple[Case, Fault] | str] = {}
+    again: dict[tuple[CaseVerdict, Fault], tuple[Case, Fault] | str] = {}
     shrunk: list[Finding] = []
     policy = job.plan.policy
     gating = [(verdict, fault) for verdict, fault in firsts if policy.gates(verdict.case, fault)]
@@ -106,7 +106,7 @@ def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]
         progress("shrink the wrong calls", 0)
         again = dict(
             checker.pool.each(
-                lambda worker, wrong: _shown_again(judge, checker, worker, wrong),
+                lambda worker, wrong: _reproduce(judge, checker, worker, wrong),
                 gating[:_MOST_SHRUNK],
             )
         )
@@ -127,7 +127,9 @@ def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]
                 of_program = {name: getattr(finding, name) for name in _FIELDS_OF_THE_PROGRAM}
                 finding = replace(its[0], also=also, **of_program)
         if finding.gates and not finding.repro:
-            note = judge.no_replay or (seen if isinstance(seen, str) else "it fails only at times")
+            note = judge.why_no_replay or (
+                seen if isinstance(seen, str) else "it fails only at times"
+            )
             finding = replace(finding, where_note=f"not shrunk, and not located: {note}")
         given = inputs.call_text(judge.cases[call])
         finding = replace(
@@ -135,10 +137,10 @@ def _of_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[Timed]
             given="" if given == finding.call else given,
             suggests="; ".join(filter(None, [finding.suggests, _who_computed(judge, call)])),
         )
-        yield _at(call.moment, finding)
+        yield _with_call_site(call.moment, finding)
 
 
-def _who_computed(judge: CallJudge, call: SeenCall) -> str:
+def _who_computed(judge: CallJudge, call: LoggedCall) -> str:
     """Say whose kernel ran, if that is not simply the implementation's kernel for the op."""
     if not call.op.startswith(ATEN):
         return ""
@@ -150,8 +152,8 @@ def _who_computed(judge: CallJudge, call: SeenCall) -> str:
     return "" if call.kernels or judge.impl == "aten" else "the device's own aten computed it"
 
 
-def _without_reference(
-    job: Job, impl: str, signature: SeenSignature, call: str, fault: Fault, **fields: Any
+def _finding_without_a_stored_call(
+    job: Job, impl: str, signature: LoggedSignature, call: str, fault: Fault, **fields: Any
 ) -> Finding:
     """Record a fault that has no stored call to repeat, and return its finding.
 
@@ -184,28 +186,32 @@ def _without_reference(
     )
 
 
-def _of_launch(job: Job, impl: str, launch: LaunchFault) -> Timed:
+def _finding_in_launch(job: Job, impl: str, launch: LaunchFault) -> FindingInTime:
     """Return the finding for a fault in a Triton launch that has no reference, and its moment."""
     signature, source = launch.signature, linecache.getline(launch.file, launch.line).strip()[:200]
     why = GUESS + "the kernel, which has no reference to compare it with"
     place = Place(launch.file, launch.line, signature.op, why, source, False)
     call, fault = signature.call_text(launch.numbers), Fault(Kind(launch.kind), launch.actual)
     hint = "give its function a spec, to have the fault shrunk and its line named"
-    finding = _without_reference(job, impl, signature, call, fault, where=(place,), suggests=hint)
-    return _at(launch.moment, finding)
+    finding = _finding_without_a_stored_call(
+        job, impl, signature, call, fault, where=(place,), suggests=hint
+    )
+    return _with_call_site(launch.moment, finding)
 
 
-def explain_calls(job: Job, found: Capture, judge: CallJudge, progress: Progress) -> None:
+def explain_calls(job: Job, logged: Capture, judge: CallJudge, progress: Progress) -> None:
     """Store the run's findings. Those that fail it come first, in the order of the program."""
-    timed, impl = list(_of_calls(job, judge, progress)), judge.impl
+    timed, impl = list(_findings_in_calls(job, judge, progress)), judge.impl
     # Later launches may fail only because an earlier one did, so each kind of fault counts once.
-    first_of_kind = {launch.kind: launch for launch in reversed(found.launch_faults)}
-    timed += [_of_launch(job, impl, launch) for launch in first_of_kind.values()]
-    if crash := crashed_call(found):
+    first_of_kind = {launch.kind: launch for launch in reversed(logged.launch_faults)}
+    timed += [_finding_in_launch(job, impl, launch) for launch in first_of_kind.values()]
+    if crash := crashed_call(logged):
         call, fault = crash.signature.call_text({}), Fault(Kind.CRASH, crash.actual)
         note = "not looked for, since the call did not come to its end"
-        finding = _without_reference(job, impl, crash.signature, call, fault, where_note=note)
-        timed.append(_at(crash.moment, finding))
+        finding = _finding_without_a_stored_call(
+            job, impl, crash.signature, call, fault, where_note=note
+        )
+        timed.append(_with_call_site(crash.moment, finding))
     timed.sort(key=lambda pair: (not pair[1].gates, pair[0].time))
     findings = [finding for _, finding in timed]
     job.journal.add_findings(findings[:1] if job.plan.settings.exitfirst else findings, impl)

@@ -14,11 +14,11 @@ from ...model.case import ATEN, Case
 from ...model.faults import JUDGED, Status
 from ...model.record import Measure
 from ..executing.job import Job
-from ..workloads.capture import Capture, SeenCall, SeenSignature
-from .program_calls import Verdict
+from ..workloads.capture import Capture, LoggedCall, LoggedSignature
+from .program_calls import CaseVerdict
 
 
-def keep_calls(job: Job, impl: str, found: Capture, verdicts: Sequence[Verdict]) -> None:
+def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[CaseVerdict]) -> None:
     """Record and index the calls that are wrong or are worth replaying, and delete the others.
 
     An aten call that the harness cannot judge gets no record. It is counted in the summary, but
@@ -27,12 +27,12 @@ def keep_calls(job: Job, impl: str, found: Capture, verdicts: Sequence[Verdict])
     wanted = [v for v in verdicts if v.outcome.faults or v.call.priority <= Priority.UNUSUAL_VALUES]
     judged = dict.fromkeys(v.call for v in wanted if v.outcome.status in JUDGED)
     entries: dict[str, captured.Entry] = {}
-    for entry in _entries(list(judged), found):
+    for entry in _entries(list(judged), logged):
         if same := entries.get(entry.key):  # as when two processes make the same call
             a_step = (same.calls_a_step or 0) + (entry.calls_a_step or 0)
             entry = captured.Entry(entry.op, entry.key, same.calls + entry.calls, a_step or None)
         entries[entry.key] = entry
-    worst: dict[Case, Verdict] = {}
+    worst: dict[Case, CaseVerdict] = {}
     for verdict in sorted(wanted, key=_rank):
         is_aten = verdict.call.op.startswith(ATEN)
         if verdict.outcome.status in (*JUDGED, Status.UNSUPPORTED) or not is_aten:
@@ -47,25 +47,25 @@ def keep_calls(job: Job, impl: str, found: Capture, verdicts: Sequence[Verdict])
     _keep_only(job.plan.captured, list(entries.values()))
 
 
-def _entries(calls: Sequence[SeenCall], found: Capture) -> Iterator[captured.Entry]:
+def _entries(calls: Sequence[LoggedCall], logged: Capture) -> Iterator[captured.Entry]:
     """Yield an index entry for each call.
 
     The first call of each signature also counts for that signature's calls that are not kept.
     """
-    by_signature: dict[SeenSignature, list[SeenCall]] = {}
+    by_signature: dict[LoggedSignature, list[LoggedCall]] = {}
     for call in calls:
         by_signature.setdefault(call.signature, []).append(call)
-    devices = {device for signature in found.signatures for device in signature.devices}
+    devices = {device for signature in logged.signatures for device in signature.devices}
     gpus = list(devices - {"cpu"})
     for signature, (first, *others) in by_signature.items():
         # A replay would time a copy between devices, or work on the host, as something else.
         is_timed = signature.devices == (gpus[:1] or ["cpu"])
-        a_step = signature.calls / found.steps if is_timed else None
+        a_step = signature.calls / logged.steps if is_timed else None
         yield captured.Entry(first.op, first.key, signature.calls - len(others), a_step)
         yield from (captured.Entry(call.op, call.key) for call in others)
 
 
-def _rank(verdict: Verdict) -> tuple[bool, ...]:
+def _rank(verdict: CaseVerdict) -> tuple[bool, ...]:
     """Return a sort key: failures, then faults that do not fail, passes, and unjudged calls."""
     outcome = verdict.outcome
     return not outcome.has_failed, not outcome.faults, outcome.status not in JUDGED

@@ -15,9 +15,9 @@ from ...frontends.tracer.harness_capture.sampling import OVER_BUDGET
 from ...model.faults import JUDGED, Flag, Status
 from ...model.program import Margin, Program
 from ..executing.job import Job
-from ..workloads.capture import Capture, CaptureSettings, SeenCall, SeenSignature
+from ..workloads.capture import Capture, CaptureSettings, LoggedCall, LoggedSignature
 from ..workloads.trace import INTERRUPTED
-from .program_calls import SHOWN_MARGINS, CallJudge, margin_of
+from .program_calls import SHOWN_MARGINS, CallJudge, passing_error_ratio
 from .program_findings import crashed_call
 
 # The grounds on which a result outside its bound may still pass.
@@ -27,17 +27,17 @@ _ALLOWANCES = {
 }
 
 
-def _why_not_judged(judge: CallJudge, found: Capture) -> dict[SeenSignature, str]:
+def _why_not_judged(judge: CallJudge, logged: Capture) -> dict[LoggedSignature, str]:
     """Return a reason for each signature of which no call was judged."""
-    reasons = {s: s.skipped or "its calls did not return" for s in found.signatures if s.calls}
-    for call in found.calls:
+    reasons = {s: s.skipped or "its calls did not return" for s in logged.signatures if s.calls}
+    for call in logged.calls:
         if call not in judge.cases:
             reasons[call.signature] = "its dtype was not chosen, or this torch lacks the op"
-        elif judge.is_drawn_elsewhere(call):
+        elif judge.would_replay_another_kernel(call):
             reasons[call.signature] = "it is random, and not drawn by the device or library checked"
         elif call in judge.random:
             reasons[call.signature] = "it is random, and only the op's first call is made again"
-        elif judge.is_past_failures(call):
+        elif judge.follows_enough_failures(call):
             reasons[call.signature] = "earlier calls had failed already"
         else:
             reasons[call.signature] = OVER_BUDGET
@@ -52,23 +52,23 @@ def _least_margin(judge: CallJudge) -> tuple[Margin, ...]:
     """Return the passing calls that came nearest to their bounds, one for each op."""
     margins = [
         Margin(call.op, ratio, site.module, call.moment.step, site.phase, judge.cases[call].id)
-        for call in judge.settled
-        if (ratio := margin_of(judge.recorded[call]))
+        for call in judge.with_true_margin
+        if (ratio := passing_error_ratio(judge.recorded[call]))
         for site in [call.moment.site]
     ]
     by_op = {margin.op: margin for margin in sorted(margins, key=lambda m: m.error_ratio)}
     return tuple(sorted(by_op.values(), key=lambda m: -m.error_ratio)[:SHOWN_MARGINS])
 
 
-def _switch_off(job: Job, found: Capture, judge: CallJudge) -> tuple[tuple[str, ...], str]:
+def _switch_off(job: Job, logged: Capture, judge: CallJudge) -> tuple[tuple[str, ...], str]:
     """Return the names of the faulty kernels, and a line of code that disables them.
 
     The line is "" unless they all belong to one library whose `enable` takes `unused=`.
     """
     failing = {r.op for r in job.journal.records if r.gates(job.plan.settings.fail_on)}
-    wrong: list[SeenCall] = [v.call for v in judge.verdicts() if v.outcome.status == Status.FAULT]
+    wrong: list[LoggedCall] = [v.call for v in judge.verdicts() if v.outcome.status == Status.FAULT]
     kernels = [kernel for call in wrong if call.op in failing for kernel in call.suspects]
-    if (crash := crashed_call(found)) and crash.signature.kernel:
+    if (crash := crashed_call(logged)) and crash.signature.kernel:
         kernels.append(crash.signature.kernel)
     names = tuple(dict.fromkeys(k.name if k.takes_unused else k.op for k in kernels))
     libraries = {kernel.library if kernel.takes_unused else "" for kernel in kernels}
@@ -89,54 +89,57 @@ def notes_of(judge: CallJudge) -> Iterator[str]:
 
 
 def summary_of(
-    job: Job, command: Sequence[str], found: Capture, judge: CallJudge, settings: CaptureSettings
+    job: Job, command: Sequence[str], logged: Capture, judge: CallJudge, settings: CaptureSettings
 ) -> Program:
     """Return the summary of a program's check: what was captured, judged and left out."""
-    reasons = _why_not_judged(judge, found)
+    reasons = _why_not_judged(judge, logged)
     not_judged: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     for signature, reason in reasons.items():
         not_judged[reason][signature.op] += signature.calls
     judged = {verdict.call for verdict in judge.verdicts() if verdict.outcome.status in JUDGED}
     covered = {call.signature for call in judged}
-    switch_off, code = _switch_off(job, found, judge)
+    switch_off, code = _switch_off(job, logged, judge)
     assert job.plan.captured
     tensors = job.plan.captured / "tensors"
     return Program(
         command=tuple(command),
-        status=found.status,
-        steps=found.steps,
-        calls=sum(signature.calls for signature in found.signatures),
-        signatures=len(found.signatures),
+        status=logged.status,
+        steps=logged.steps,
+        calls=sum(signature.calls for signature in logged.signatures),
+        signatures=len(logged.signatures),
         judged_calls=len(judged),
         judged_in_part=sum(call.is_part for call in judged),
         judged_signatures=len(covered),
         covered_calls=sum(signature.calls for signature in covered),
         not_judged={reason: dict(counts) for reason, counts in not_judged.items()},
-        launches=found.counts["launches"],
-        watched_launches=found.counts["watched_launches"],
-        guarded_launches=found.counts["guarded_launches"],
+        launches=logged.counts["launches"],
+        watched_launches=logged.counts["watched_launches"],
+        guarded_launches=logged.counts["guarded_launches"],
         least_margin=_least_margin(judge),
         switch_off=switch_off,
         switch_off_code=code,
-        doubts=tuple(_doubts(found, judge, settings, reasons)),
+        doubts=tuple(_reasons_to_be_inconclusive(logged, judge, settings, reasons)),
         budget_s=settings.budget_s,
-        capture_s=found.spent_s,
+        capture_s=logged.spent_s,
         disk_bytes=settings.disk_bytes,
         tensors=str(tensors),
         tensor_bytes=sum(file.stat().st_size for file in tensors.iterdir()),
     )
 
 
-def _doubts(
-    found: Capture, judge: CallJudge, settings: CaptureSettings, reasons: dict[SeenSignature, str]
+def _reasons_to_be_inconclusive(
+    logged: Capture,
+    judge: CallJudge,
+    settings: CaptureSettings,
+    reasons: dict[LoggedSignature, str],
 ) -> Iterator[str]:
     """Yield the reasons why the run cannot be a pass, even if no call was wrong."""
-    if found.status and found.status != INTERRUPTED:
-        yield f"The program exited with status {found.status}; these are its calls until then"
-    if found.device_error and not crashed_call(found):
-        calls = (f", in {s.op} at {at.site.file}:{at.site.line}" for at, s in found.unfinished)
-        yield f"The device was lost{next(calls, '')}: {found.device_error}"
-    judged_ops = {signature.op for signature in found.signatures if signature not in reasons}
+    if logged.status and logged.status != INTERRUPTED:
+        yield f"The program exited with status {logged.status}; these are its calls until then"
+    if logged.device_error and not crashed_call(logged):
+        calls = (f", in {s.op} at {at.site.file}:{at.site.line}" for at, s in logged.unfinished)
+        yield f"The device was lost{next(calls, '')}: {logged.device_error}"
+    judged_ops = {signature.op for signature in logged.signatures if signature not in reasons}
     short = (s.op for s, reason in reasons.items() if reason == OVER_BUDGET)
     if missed := sorted(set(short) - judged_ops):
         yield f"No call of {abbreviated_list(missed)} was judged. Raise --budget or --disk"
@@ -144,7 +147,7 @@ def _doubts(
         why = next((reason for s, reason in reasons.items() if s.op == op), "")
         why = why or f"the program never called {settings.functions[op]['name']}"
         yield f"No call of {op} was judged: {why}"
-    if settings.impl and not (settings.functions or any(call.kernels for call in found.calls)):
+    if settings.impl and not (settings.functions or any(call.kernels for call in logged.calls)):
         yield f"No kernel of {settings.impl.name} ran: it provides none of the program's aten ops"
-    for error in dict.fromkeys(found.errors):
+    for error in dict.fromkeys(logged.errors):
         yield f"The tracer failed on some calls: {error}"

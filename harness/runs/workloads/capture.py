@@ -1,8 +1,7 @@
 """Running a program under the capturing tracer, and reading what its processes have left.
 
-The tracer runs inside the program, and stores a sample of its calls. A "spec" is the user's
-description of an op, a `Site` is a module and source line, and a `Kernel` is a library's function
-that overrides one of aten's.
+The tracer runs inside the program, and stores a sample of its calls. A spec is the user's
+description of an op, and a `Kernel` is a library's function that overrides one of aten's.
 """
 
 import array
@@ -15,10 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from ...frontends.tracer.harness_capture.capture_files import COUNTERS, LAUNCH_COUNTS
 from ...frontends.tracer.harness_capture.libraries import Kernel
 from ...frontends.tracer.harness_capture.sampling import Priority
-from ...frontends.tracer.harness_capture.sites import Site
-from ...frontends.tracer.harness_capture.spool import HEAD, LAUNCH_COUNTS
+from ...frontends.tracer.harness_capture.sites import CallSite
 from ...model.errors import HarnessError
 from ...project.implementations import ROOT, Implementation
 from .trace import run_traced
@@ -51,7 +50,7 @@ class CaptureSettings:
 
 
 @dataclass(eq=False)
-class SeenSignature:
+class LoggedSignature:
     """The calls of one process with one op, shapes, strides, dtypes and options."""
 
     op: str
@@ -72,12 +71,12 @@ class Moment:
     """When and where in the program something happened. Steps count from 1."""
 
     time: int  # of the monotonic clock, in nanoseconds
-    site: Site
+    site: CallSite
     step: int
 
 
 @dataclass(frozen=True, eq=False)
-class SeenCall:
+class LoggedCall:
     """A call that was stored.
 
     Attributes:
@@ -90,7 +89,7 @@ class SeenCall:
         is_part: Whether it was so large that only slices of its tensors were stored.
     """
 
-    signature: SeenSignature
+    signature: LoggedSignature
     moment: Moment
     priority: Priority
     key: str
@@ -114,7 +113,7 @@ class SeenCall:
 class LaunchFault:
     """A stray write or a new NaN in a Triton launch. `file` and `line` are the kernel's."""
 
-    signature: SeenSignature
+    signature: LoggedSignature
     moment: Moment
     numbers: Mapping[str, float]  # its other arguments
     kind: str
@@ -140,10 +139,10 @@ class Capture:
     status: int
     steps: int = 1
     spent_s: float = 0.0
-    signatures: list[SeenSignature] = field(default_factory=list)
-    calls: list[SeenCall] = field(default_factory=list)
+    signatures: list[LoggedSignature] = field(default_factory=list)
+    calls: list[LoggedCall] = field(default_factory=list)
     launch_faults: list[LaunchFault] = field(default_factory=list)
-    unfinished: list[tuple[Moment, SeenSignature]] = field(default_factory=list)
+    unfinished: list[tuple[Moment, LoggedSignature]] = field(default_factory=list)
     device_error: str = ""
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
     errors: list[str] = field(default_factory=list)
@@ -158,12 +157,12 @@ def capture(command: Sequence[str], settings: CaptureSettings, stdout: IO[str] |
     environment = {"HARNESS_CAPTURE": json.dumps(dataclasses.asdict(settings))}
     if settings.device == "cpu":  # a kernel could not run at all otherwise
         environment["TRITON_INTERPRET"] = "1"
-    found = Capture(run_traced(command, environment, stdout))
+    logged = Capture(run_traced(command, environment, stdout))
     for log in sorted(folder.glob("spool/*.jsonl")):
-        _read_process(log, found)
-    found.calls.sort(key=lambda call: call.moment.time)
-    found.launch_faults.sort(key=lambda fault: fault.moment.time)
-    return found
+        _read_process(log, logged)
+    logged.calls.sort(key=lambda call: call.moment.time)
+    logged.launch_faults.sort(key=lambda fault: fault.moment.time)
+    return logged
 
 
 def _events_in(log: Path) -> Iterator[dict[str, Any]]:
@@ -172,18 +171,18 @@ def _events_in(log: Path) -> Iterator[dict[str, Any]]:
             yield json.loads(line)
 
 
-def _read_process(log: Path, found: Capture) -> None:
-    """Add the events and the counts of one process to `found`."""
+def _read_process(log: Path, logged: Capture) -> None:
+    """Add the events and the counts of one process to `logged`."""
     counts = array.array("q", log.with_suffix(".counts").read_bytes())
-    head = dict(zip(HEAD, counts, strict=False))
-    found.counts.update({name: head[name] for name in LAUNCH_COUNTS})
-    found.spent_s = max(found.spent_s, head["spent_ms"] / 1000)
+    head = dict(zip(COUNTERS, counts, strict=False))
+    logged.counts.update({name: head[name] for name in LAUNCH_COUNTS})
+    logged.spent_s = max(logged.spent_s, head["spent_ms"] / 1000)
     # A step is one of an optimizer or, in a program that has none, a call of the model.
     counts_steps = head["steps"] > 0 or not head["model_calls"]
-    found.steps = max(found.steps, head["steps" if counts_steps else "model_calls"])
-    sites: dict[int, Site] = {}
-    signatures: dict[int, SeenSignature] = {}
-    raised: dict[str, SeenCall] = {}
+    logged.steps = max(logged.steps, head["steps" if counts_steps else "model_calls"])
+    sites: dict[int, CallSite] = {}
+    signatures: dict[int, LoggedSignature] = {}
+    raised: dict[str, LoggedCall] = {}
 
     def moment_of(event: Mapping[str, Any]) -> Moment:
         step = event["steps"] + 1 if counts_steps else max(event["model_calls"], 1)
@@ -192,18 +191,18 @@ def _read_process(log: Path, found: Capture) -> None:
     for event in _events_in(log):
         kind = event["event"]
         if kind == "site":
-            sites[event["number"]] = Site(*(event[name] for name in Site._fields))
+            sites[event["number"]] = CallSite(*(event[name] for name in CallSite._fields))
         elif kind == "signature":
-            calls = counts[len(HEAD) + event["number"]]
+            calls = counts[len(COUNTERS) + event["number"]]
             kernel = event["kernel"] and Kernel(*event["kernel"])
-            signature = SeenSignature(
+            signature = LoggedSignature(
                 event["op"], event["tensors"], event["devices"], kernel, calls
             )
             signatures[event["number"]] = signature
         elif kind == "skipped":
             signatures[event["signature"]].skipped = event["reason"]
         elif kind == "call":
-            call = SeenCall(
+            call = LoggedCall(
                 signatures[event["signature"]],
                 moment_of(event),
                 Priority(event["priority"]),
@@ -217,20 +216,20 @@ def _read_process(log: Path, found: Capture) -> None:
             if call.raised:
                 raised[call.raised] = call
             else:
-                found.calls.append(call)
+                logged.calls.append(call)
         elif kind == "uncaught" and event["raised"] in raised:
-            found.calls.append(raised.pop(event["raised"]))
+            logged.calls.append(raised.pop(event["raised"]))
         elif kind == "launch":
             facts = (event[name] for name in ("numbers", "kind", "actual", "file", "line"))
             fault = LaunchFault(signatures[event["signature"]], moment_of(event), *facts)
-            found.launch_faults.append(fault)
+            logged.launch_faults.append(fault)
         elif kind == "device_lost":
-            found.device_error = event["message"]
+            logged.device_error = event["message"]
         elif kind == "error":
-            found.errors.append(event["message"])
+            logged.errors.append(event["message"])
         elif kind == "fatal":
             raise HarnessError(event["message"])
-    found.signatures += (each for each in signatures.values() if each.calls)  # a launch has none
+    logged.signatures += (each for each in signatures.values() if each.calls)  # a launch has none
     if head["signature"]:
         moment = moment_of({**head, "time": 2**63})
-        found.unfinished.append((moment, signatures[head["signature"] - 1]))
+        logged.unfinished.append((moment, signatures[head["signature"] - 1]))

@@ -76,7 +76,7 @@ def read_rows(path: Path, is_op: Callable[[str], bool]) -> Iterator[Row]:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def errors_naming_the_file(path: Path) -> Iterator[None]:
     """Begin the message of a HarnessError with the path of the file."""
     try:
         yield
@@ -87,7 +87,7 @@ def naming(path: Path) -> Iterator[None]:
 
 def screen(path: Path) -> None:
     """Raise HarnessError if the file is malformed, as far as that shows without knowing the ops."""
-    with naming(path):
+    with errors_naming_the_file(path):
         if is_yaml(path):
             _screen_yaml(read_text(path, MAX_BYTES))
         else:
@@ -176,7 +176,7 @@ class _Loader(yaml.CSafeLoader):
         if len(set(keys)) < len(keys):
             seen: set[str] = set()
             twice = next(key for key in keys if key in seen or seen.add(key))  # type: ignore[func-returns-value]
-            if twice != "<<" and self.matters(twice):
+            if twice != "<<" and self.must_be_unique(twice):
                 raise RowError(
                     node.start_mark.line + 1, f"the key {twice} comes twice from here on"
                 )
@@ -186,7 +186,7 @@ class _Loader(yaml.CSafeLoader):
         mapping.line = node.start_mark.line + 1
         return mapping
 
-    matters: Callable[[str], bool]  # says which keys must not come twice
+    must_be_unique: Callable[[str], bool]  # says which keys must not come twice
 
 
 for _tag in ("seq", "map"):
@@ -231,7 +231,7 @@ def _yaml_rows(text: str, is_op: Callable[[str], bool]) -> Iterator[Row]:
     _screen_yaml(text)
     with _yaml_errors():
         loader = _Loader(text)
-        loader.matters = lambda key: is_op(key) or _column(key) in COLUMNS
+        loader.must_be_unique = lambda key: is_op(key) or _column(key) in COLUMNS
         data = loader.get_single_data()
     if isinstance(data, _Mapping) and isinstance(data.get("cases"), _List):
         data = data["cases"]

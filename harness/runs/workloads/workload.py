@@ -23,7 +23,7 @@ from ...model.case import ATEN, STRIDES, Case, overlaps
 from ...model.errors import HarnessError
 from ...project import cells
 from ...project.config import dtype_named
-from .files import RowError, naming, read_rows
+from .files import RowError, errors_naming_the_file, read_rows
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> W
     """Return the cases of a cases file. The ops that it names and that have no spec get a note."""
     counts: dict[Case, float] = collections.defaultdict(float)
     others, counted = dict[str, None](), False
-    with naming(path):
+    with errors_naming_the_file(path):
         for row in read_rows(path, lambda name: bool(_op_named(name, specs))):
             name = row.cells.get("op", "")
             try:

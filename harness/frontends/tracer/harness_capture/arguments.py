@@ -36,7 +36,7 @@ class Arguments:
         self.tensors: list[torch.Tensor] = []
         self.names: list[str] = []
         self.key: list[Any] = [len(args), *kwargs]
-        self.obstacle = ""  # why the call cannot be stored
+        self.why_not_storable = ""
         self._notes_repeats = notes_repeats
         names = [*parameters, *[""] * len(args)]
         self.named = dict(zip(names, args, strict=False)) | kwargs
@@ -67,7 +67,7 @@ class Arguments:
             return {"torch": str(value).removeprefix("torch.")}
         if isinstance(value, torch.device | torch.Generator):
             return {"object": "device" if isinstance(value, torch.device) else "generator"}
-        self.obstacle = f"an argument of the type {type(value).__name__} cannot be stored"
+        self.why_not_storable = f"an argument of the type {type(value).__name__} cannot be stored"
         return None
 
     def _encoded_tensor(self, name: str, tensor: torch.Tensor) -> Any:
@@ -75,7 +75,7 @@ class Arguments:
         if tensor.dtype == torch.uint64 and "philox" in name:  # the state of attention's dropout
             return None
         if not is_plain(tensor):
-            self.obstacle = _NOT_PLAIN
+            self.why_not_storable = _NOT_PLAIN
             return None
         for index, earlier in enumerate(self.tensors if self._notes_repeats else ()):
             if earlier is tensor:

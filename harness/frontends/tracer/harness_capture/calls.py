@@ -1,9 +1,7 @@
-"""Making a call of aten or of a spec's function, and storing it if the sampler chooses it.
+"""Making a call of aten or of a spec's function, and storing it if `sampling.py` chooses it.
 
-A spec's function is one that the user has given a reference for. The sampler decides which calls
-are worth storing. Calls have the same "signature" if they agree in op, shapes, strides, dtypes and
-options. A "site" is the module and source line of a call, a "range" is a tensor's smallest and
-largest value, and the "spool" is the files that the tracer writes.
+Calls have the same signature if they agree in op, shapes, strides, dtypes and options. A tensor's
+range is its smallest and its largest value.
 """
 
 import itertools
@@ -17,13 +15,13 @@ import torch
 from . import storing
 from .arguments import Arguments, NotCapturableError, items_of, results_in
 from .call_log import matcher
-from .failures import Failures
+from .capture_files import COUNTERS, MOST_SIGNATURES
+from .failures import UncaughtErrors
 from .host import bits_on_host
-from .libraries import Kernel, Libraries
+from .libraries import Kernel, LibraryWatcher
 from .operators import Operator
 from .recorder import Recorder, text_of
 from .sampling import OVER_BUDGET, Priority, Sampler, Signature
-from .spool import HEAD, MOST_SIGNATURES
 from .storing import Call
 
 # An input this small is copied before a call, in case the call's results make it worth storing.
@@ -45,16 +43,19 @@ def _outputs(call: Call, results: Mapping[str, torch.Tensor] | None) -> list[tor
     return list(results.values()) or (call.changeable if call.operator else [])
 
 
-class Calls:
+class CallCapturer:
     """Makes and samples the calls of one process."""
 
-    def __init__(self, recorder: Recorder, libraries: Libraries) -> None:
+    def __init__(self, recorder: Recorder, libraries: LibraryWatcher) -> None:
         self._recorder, self._libraries, self._thread = recorder, libraries, _Thread()
-        self._is_chosen, self._failures = matcher(recorder.settings["ops"]), Failures(recorder)
-        self._start_afresh()
-        os.register_at_fork(after_in_child=self._start_afresh)
+        self._is_chosen, self._failures = (
+            matcher(recorder.settings["ops"]),
+            UncaughtErrors(recorder),
+        )
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._sampler = Sampler()
         self._signatures: dict[Any, Signature] = {}
 
@@ -78,7 +79,7 @@ class Calls:
         recorder, calls = self._recorder, list[Call]()
         if recorder.is_paused:
             return function(*args, **kwargs)
-        with recorder.own_work():
+        with recorder.untraced():
             self._failures.note_failed_test()
             calls = self._begin(name, operator, args, kwargs, device)
         self._thread.depth += 1
@@ -86,7 +87,7 @@ class Calls:
             with self._libraries.noting_kernels() as kernels:
                 returned = function(*args, **kwargs)
         except BaseException as error:
-            with recorder.own_work():
+            with recorder.untraced():
                 self._end(calls, device)
                 if calls and calls[0].is_storable and isinstance(error, Exception):
                     self._failures.follow(error)
@@ -94,7 +95,7 @@ class Calls:
             raise
         finally:
             self._thread.depth -= 1
-        with recorder.own_work():
+        with recorder.untraced():
             is_split = operator and operator.takes_lists and returned
             try:
                 results = [
@@ -158,11 +159,11 @@ class Calls:
             devices = {tensor.device.type for tensor in tensors if tensor.dim()} | {device}
             named = dict(zip(arguments.names, tensors, strict=True))
             number = self._recorder.log_signature(name, named, [*devices], kernel)
-            form = (name, kernel, device, *{tensor.dtype: None for tensor in tensors})
-            self._signatures[key] = Signature(number, form)
+            op_and_dtypes = (name, kernel, device, *{tensor.dtype: None for tensor in tensors})
+            self._signatures[key] = Signature(number, op_and_dtypes)
         signature = self._signatures[key]
         signature.calls += 1
-        self._recorder.spool.counts[len(HEAD) + signature.number] += 1
+        self._recorder.files.counts[len(COUNTERS) + signature.number] += 1
         return signature
 
     def _skip(self, call: Call, reason: str) -> None:
@@ -174,8 +175,8 @@ class Calls:
         recorder, arguments, signature = self._recorder, call.arguments, call.signature
         if recorder.is_recording_a_graph():
             return self._skip(call, "it was recorded into a graph, where no value can be read")
-        if arguments.obstacle:
-            return self._skip(call, arguments.obstacle)
+        if arguments.why_not_storable:
+            return self._skip(call, arguments.why_not_storable)
         if call.operator and call.operator.is_random and signature.is_captured:
             return None  # one random result cannot be judged, so one call is stored for replay
         tensors, read = arguments.tensors, call.read
@@ -240,13 +241,13 @@ class Calls:
         kernels: list[Kernel],
         raised: str = "",
     ) -> None:
-        """Write the call's tensors to the spool and log the call, or log why it was skipped."""
+        """Write the call's tensors to disk and log the call, or log why it was skipped."""
         recorder = self._recorder
         lesser = _LESSER_PART if priority > Priority.NEW_SIGNATURE else 1
         part_elements = recorder.settings["part_elements"] // lesser
         try:
             fields = storing.store(
-                recorder.spool,
+                recorder.files,
                 call,
                 results,
                 part_elements,
@@ -259,6 +260,6 @@ class Calls:
             "kernels": [*dict.fromkeys(kernels)],
             "raised": raised,
         }
-        return recorder.spool.log(
+        return recorder.files.log(
             "call", signature=call.signature.number, priority=priority, **fields
         )

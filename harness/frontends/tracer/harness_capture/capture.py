@@ -1,7 +1,7 @@
 """The observer of `harness check`, which sorts out the calls that compute something.
 
 An observer is handed each aten call of the program, and makes it. This one passes the calls that
-compute values on to `Calls`, which stores a sample of them.
+compute values on to `CallCapturer`, which stores a sample of them.
 """
 
 import functools
@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from .calls import Calls
-from .functions import Functions
+from .calls import CallCapturer
+from .functions import FunctionWrapper
 from .host import is_plain
-from .launches import Launches
-from .libraries import Libraries
+from .launches import LaunchWatcher
+from .libraries import LibraryWatcher
 from .operators import operator_of
 from .recorder import Recorder
 
@@ -28,10 +28,10 @@ class Capture:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._recorder = recorder = Recorder(settings)
-        self._libraries = Libraries(settings["impl"], settings["device"], settings["root"])
-        self._calls = Calls(recorder, self._libraries)
-        self._launches = Launches(recorder, self._calls.is_running_one)
-        self._functions = Functions(settings["functions"], self._call_function)
+        self._libraries = LibraryWatcher(settings["impl"], settings["device"], settings["root"])
+        self._calls = CallCapturer(recorder, self._libraries)
+        self._launches = LaunchWatcher(recorder, self._calls.is_running_one)
+        self._functions = FunctionWrapper(settings["functions"], self._call_function)
 
     def call(self, mode: Any, name: str, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Make an aten call, and capture it if it is chosen.
@@ -40,7 +40,7 @@ class Capture:
         """
         if types:  # a subclass such as DTensor then makes calls on plain tensors, which are seen
             return NotImplemented if all(map(_wraps_real_tensors, types)) else op(*args, **kwargs)
-        self._functions.look_again()
+        self._functions.wrap_new_functions()
         self._load_impl()
         operator, device = operator_of(op), _device_of(args, kwargs)
         if operator.is_composite and not (self._libraries.kernel(name) or _has_kernel(op, device)):
@@ -51,11 +51,11 @@ class Capture:
             return self._calls.make(name, operator, function, args, kwargs, device)
         result = op(*args, **kwargs)
         if operator.allocates:
-            with self._recorder.own_work():
+            with self._recorder.untraced():
                 if is_plain(result):
                     self._recorder.unwritten.add(result.untyped_storage())
         elif op.is_view and args[0].requires_grad:  # its backward pass may compute
-            with self._recorder.own_work():
+            with self._recorder.untraced():
                 self._recorder.sites.here()
         return result
 
@@ -67,7 +67,7 @@ class Capture:
         try:
             self._libraries.load_impl()
         except Exception as error:  # to go on would judge other kernels than those asked for
-            self._recorder.spool.log("fatal", message=str(error))
+            self._recorder.files.log("fatal", message=str(error))
             sys.stdout.flush()
             os._exit(2)
 

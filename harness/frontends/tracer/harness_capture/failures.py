@@ -8,7 +8,7 @@ from .recorder import Recorder, text_of
 _TEST_RUNNERS = ("_pytest.runner", "_pytest.unittest")
 
 
-class Failures:
+class UncaughtErrors:
     """Logs each exception of a call that nothing but a test runner has caught."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -30,7 +30,7 @@ class Failures:
 
     def _note_at_exit(self) -> None:
         """Log the exception that has ended the program, and each one that it was raised from."""
-        with self._recorder.own_work():
+        with self._recorder.untraced():
             self.note_failed_test()
             error, seen = getattr(sys, "last_value", None), set[int]()
             while error and id(error) not in seen:

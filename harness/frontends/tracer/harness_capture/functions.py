@@ -19,7 +19,7 @@ from .imports import after_imports
 Observe = Callable[[str, Callable[..., Any], Any, Any], Any]
 
 
-class Functions:
+class FunctionWrapper:
     """Wraps functions as soon as they exist.
 
     Parameters:
@@ -36,7 +36,7 @@ class Functions:
             after_imports(modules, self._wrap_those_that_exist)
             self._wrap_those_that_exist()
 
-    def look_again(self) -> None:
+    def wrap_new_functions(self) -> None:
         """Wrap any function that has appeared without an import, such as one of the main script."""
         if self._pending:
             is_stale, self._module_count = self._module_count != len(sys.modules), len(sys.modules)

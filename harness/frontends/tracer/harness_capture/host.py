@@ -129,7 +129,7 @@ class _ReplacedError(RuntimeError):
     """A library's kernel was about to run for the tracer."""
 
 
-def keep_library_out() -> None:
+def refuse_library_kernel() -> None:
     """Raise if this thread is finding a tensor's range, which then falls back to numpy.
 
     This is called before each kernel of a library, which may be wrong, or hold a lock just now.
@@ -174,7 +174,7 @@ def range_of(tensor: torch.Tensor) -> Range:
     return _start_finding_range(tensor)()
 
 
-class Ranges:
+class RangeCache:
     """A cache of tensors' ranges, each kept until its storage is written.
 
     A model's weights are therefore not read again at every call.

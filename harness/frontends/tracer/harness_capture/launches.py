@@ -23,13 +23,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from .capture_files import MOST_SIGNATURES
 from .guard_bands import GuardedStorage
 from .host import bits_on_host, is_plain, range_of, values_of
 from .imports import after_imports
 from .libraries import import_from_harness
 from .recorder import Recorder
 from .sampling import are_finite
-from .spool import MOST_SIGNATURES
 
 _MOST_GUARDED_BYTES = 2**28
 _GUARDED_LAUNCHES = 3  # of each signature; after them, each power of two
@@ -49,7 +49,7 @@ class _Thread(threading.local):
     before_trials: tuple[Any, Garbage] = None, None
 
 
-class Launches:
+class LaunchWatcher:
     """Hooks Triton once the program imports it.
 
     Parameters:
@@ -90,7 +90,7 @@ class Launches:
         is_interpreted = settings["device"] == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         if is_interpreted and not self._is_interpreter_ready:
             self._is_interpreter_ready = True
-            with self._recorder.own_work():
+            with self._recorder.untraced():
                 emulation = import_from_harness(settings["root"], "devices.emulation.on_demand")
                 emulation.interpret_from_now_on()
         self._hook()  # patching may have replaced a method
@@ -119,14 +119,14 @@ class Launches:
         is_ignored = is_ignored or self._has_reference() or recorder.settings["ops"] != ["*"]
         with self._marked("is_launching"):
             if not is_ignored and not thread.is_tuning:
-                with recorder.own_work():
-                    recorder.spool.add("launches")
+                with recorder.untraced():
+                    recorder.files.add("launches")
             if is_ignored or not recorder.has_time() or recorder.is_recording_a_graph():
                 return run(kernel, *args, **kwargs)
             if not thread.is_tuning:
                 return self._run_watched(run, kernel, args, kwargs)
             if thread.before_trials[0] is not kernel:  # the first trial is not timed
-                with recorder.own_work():
+                with recorder.untraced():
                     thread.before_trials = kernel, self._garbage(*_named(kernel, args, kwargs))
             return run(kernel, *args, **kwargs)
 
@@ -139,7 +139,7 @@ class Launches:
             (None, None),
         )
         garbage, guards, moved, has_begun = None, {}, {}, False
-        with recorder.own_work():
+        with recorder.untraced():
             recorder.wait_for_device()
             garbage = before_trials if tuned is kernel else self._garbage(given, tensors)
             guards = self._guards(kernel, given, tensors)
@@ -152,18 +152,18 @@ class Launches:
         try:
             result = run(kernel, *args, **{n: moved.get(n, x) for n, x in kwargs.items()})
         except Exception as error:
-            with recorder.own_work():
+            with recorder.untraced():
                 self._report(kernel, given, tensors, "stray_write", _refused_write(error))
             raise
         finally:
-            with recorder.own_work():
+            with recorder.untraced():
                 if has_begun:
                     recorder.wait_for_device()
                     recorder.end_call()
-        with recorder.own_work():
+        with recorder.untraced():
             stray_writes = [guard.copy_back() for guard in guards.values() if moved]
-            recorder.spool.add("watched_launches", garbage is not None)
-            recorder.spool.add("guarded_launches", bool(moved))
+            recorder.files.add("watched_launches", garbage is not None)
+            recorder.files.add("guarded_launches", bool(moved))
             self._report(kernel, given, tensors, "stray_write", max(stray_writes, default=""))
             if garbage is not None:
                 self._report(kernel, given, tensors, "non_finite", _new_nan(tensors, garbage))
@@ -229,7 +229,7 @@ class Launches:
             n: given.get(n) for n in kernel.arg_names if isinstance(given.get(n), int | float)
         }
         recorder = self._recorder
-        recorder.spool.log(
+        recorder.files.log(
             "launch",
             signature=self._signature(kernel, tensors),
             numbers=numbers,

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .host import keep_library_out
+from .host import refuse_library_kernel
 
 _DEVICE_KEYS = ("CPU", "CUDA", "PrivateUse1", "NPU", "CompositeExplicit")
 
@@ -71,7 +71,7 @@ class _Thread(threading.local):
     kernels: list[Kernel] | None = None
 
 
-class Libraries:
+class LibraryWatcher:
     """Watches what is registered for aten, and runs the kernels of `--impl`.
 
     Parameters:
@@ -105,7 +105,7 @@ class Libraries:
 
         @functools.wraps(function)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            keep_library_out()
+            refuse_library_kernel()
             if (kernels := self._thread.kernels) is not None:
                 kernels.append(kernel())
             return function(*args, **kwargs)

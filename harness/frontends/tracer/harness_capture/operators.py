@@ -26,7 +26,7 @@ class Operator(NamedTuple):
     """Facts about an overload.
 
     Attributes:
-        stem: Its name without the overload and the underscore of an in-place form.
+        base_name: Its name without the overload and the underscore of an in-place form.
         written, unread: The names of the arguments that it writes, and whose values it ignores.
         is_random: Whether it draws numbers, whatever its arguments are.
         takes_lists: Whether it does the same to each item of its lists, as an optimizer's ops do.
@@ -35,7 +35,7 @@ class Operator(NamedTuple):
         is_composite: Whether PyTorch defines it in terms of other aten ops.
     """
 
-    stem: str
+    base_name: str
     parameters: tuple[str, ...]
     computes: bool
     allocates: bool
@@ -56,37 +56,39 @@ def _may_stop_draws(argument: Any) -> bool:
 def operator_of(op: Any) -> Operator:
     """Return what the tracer needs to know of an aten op, such as the arguments it writes."""
     packet, arguments = op.overloadpacket.__name__, op._schema.arguments
-    stem = packet if packet.endswith("__") else packet.removesuffix("_")
+    base_name = packet if packet.endswith("__") else packet.removesuffix("_")
     written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
     unread = {a.name for a in arguments if a.is_out}
     if _IGNORES_SELF.match(packet):
         unread.add("self")
-    if "batch_norm" in stem and "backward" not in stem:
+    if "batch_norm" in base_name and "backward" not in base_name:
         written.update(_WRITTEN_UNDECLARED)
-    takes_lists = stem.startswith(("_foreach_", "_fused_adam"))
+    takes_lists = base_name.startswith(("_foreach_", "_fused_adam"))
     gives_tensors = written or any("Tensor" in str(each.type) for each in op._schema.returns)
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
-    is_pointwise = torch.Tag.pointwise in op.tags or stem in _POINTWISE_UNTAGGED
+    is_pointwise = torch.Tag.pointwise in op.tags or base_name in _POINTWISE_UNTAGGED
     is_pointwise |= packet in _DRAWS_IN_PLACE
     return Operator(
-        stem,
+        base_name,
         tuple(a.name for a in arguments),
-        bool(gives_tensors) and not (is_view or _COMPUTES_NOTHING.match(stem)),
-        stem.startswith(("empty", "new_empty")),
+        bool(gives_tensors) and not (is_view or _COMPUTES_NOTHING.match(base_name)),
+        base_name.startswith(("empty", "new_empty")),
         frozenset(written),
         frozenset(unread),
-        is_pointwise or stem.endswith("_like") or (takes_lists and stem not in _LIST_REDUCTIONS),
+        is_pointwise
+        or base_name.endswith("_like")
+        or (takes_lists and base_name not in _LIST_REDUCTIONS),
         torch.Tag.nondeterministic_seeded in op.tags and not any(map(_may_stop_draws, arguments)),
         takes_lists,
         torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
     )
 
 
-def precision_allowed(stem: str, is_on_gpu: bool) -> list[str]:
+def precision_allowed(base_name: str, is_on_gpu: bool) -> list[str]:
     """Return the lower precisions that the program has let PyTorch use for such a call."""
-    if not is_on_gpu or not re.search(r"conv(?!ert)|mm$|mv$|dot$|attention", stem):
+    if not is_on_gpu or not re.search(r"conv(?!ert)|mm$|mv$|dot$|attention", base_name):
         return []
-    backend = torch.backends.cudnn if "conv" in stem else torch.backends.cuda.matmul
+    backend = torch.backends.cudnn if "conv" in base_name else torch.backends.cuda.matmul
     try:
         return ["tf32"] if backend.allow_tf32 else []
     except RuntimeError:  # the program has set the newer `fp32_precision`, which then replaces it

@@ -23,8 +23,8 @@ Axis = dict[Key, int]  # the dim that is this axis, in each tensor that has it
 
 SCORES = "scores"  # attention's largest tensor, which only the reference ever makes
 SEQUENCES = {2: "queries", 3: "keys"}  # by their dim in the scores
-# An axis with at most `_FEW` positions left keeps just its ends and a peak. It is halved again only
-# if the tensor is still over `_EXCESS_FOR_FEW` times its limit.
+# An axis with at most `_FEW` positions left keeps just its ends and its largest value. It is
+# halved again only if the tensor is still over `_EXCESS_FOR_FEW` times its limit.
 _FEW, _EXCESS_FOR_FEW = 4, 8
 _ALL_DIMS = "abcdefghijklmnop"
 _NO_REDUCTION = 0  # the value of a loss's `reduction`
@@ -57,22 +57,24 @@ _NORMS = ("native_layer_norm", "_fused_rms_norm")
 _FIRST_GRADIENT, _OTHER_GRADIENTS = {"result[0]"}, {"result[1]", "result[2]"}
 
 
-def results_to_leave_out(stem: str) -> list[set[str]]:
+def results_to_leave_out(base_name: str) -> list[set[str]]:
     """Return the sets of results without which a backward op can be cut along more axes.
 
     The gradient of a weight adds up the whole batch, for example, and that of the input does not.
     """
-    if stem == "convolution_backward" or (is_attention(stem) and "backward" in stem):
+    if base_name == "convolution_backward" or (is_attention(base_name) and "backward" in base_name):
         return [_OTHER_GRADIENTS, _FIRST_GRADIENT]
-    has_weights = stem.removesuffix("_backward") in _NORMS
-    return [_OTHER_GRADIENTS] if has_weights and "backward" in stem else []
+    has_weights = base_name.removesuffix("_backward") in _NORMS
+    return [_OTHER_GRADIENTS] if has_weights and "backward" in base_name else []
 
 
-def is_attention(stem: str) -> bool:
-    return stem.startswith("_scaled_dot_product")
+def is_attention(base_name: str) -> bool:
+    return base_name.startswith("_scaled_dot_product")
 
 
-def _lettered(letters: Mapping[str, str], names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
+def _axes_from_letters(
+    letters: Mapping[str, str], names: Mapping[Key, str], shapes: Shapes
+) -> list[Axis]:
     """Return one axis for each letter of a table such as those in `_LETTERS`."""
     axes: dict[str, Axis] = {}
     for key, shape in shapes.items():
@@ -84,7 +86,7 @@ def _lettered(letters: Mapping[str, str], names: Mapping[Key, str], shapes: Shap
     return list(axes.values())
 
 
-def _beside(dims: Sequence[int], shapes: Shapes) -> Iterator[Axis]:
+def _axes_other_than(dims: Sequence[int], shapes: Shapes) -> Iterator[Axis]:
     """Yield the axes of an op that works along `dims`, which its results may lack."""
     rank = max(map(len, shapes.values()))
     others = [dim for dim in range(rank) if dim not in [each % rank for each in dims]]
@@ -94,18 +96,20 @@ def _beside(dims: Sequence[int], shapes: Shapes) -> Iterator[Axis]:
             yield {key: ranks[len(shape)] for key, shape in shapes.items() if 0 not in shape}
 
 
-def _axes_beside_dims(
-    stem: str, named: Mapping[str, Any], names: Mapping[Key, str], shapes: Shapes
+def _axes_of_op_along_dims(
+    base_name: str, named: Mapping[str, Any], names: Mapping[Key, str], shapes: Shapes
 ) -> list[Axis]:
     """Return the axes of an op whose argument `dim`, or `dims`, says what it works along."""
-    dims = named.get("dim", named.get("dims", 0 if stem == "cat" else None))
+    dims = named.get("dim", named.get("dims", 0 if base_name == "cat" else None))
     dims = [dims] if isinstance(dims, int) else dims
-    if stem in _ALONG_DIM_BY_VECTOR:
+    if base_name in _ALONG_DIM_BY_VECTOR:
         shapes = {
             key: shape for key, shape in shapes.items() if names[key] not in ("index", "value")
         }
-    axes = list(_beside(dims, shapes)) if dims and any(shapes.values()) else []
-    if stem in _ALONG_DIM_BY_TENSOR:  # an index may be smaller than the input, and is not broadcast
+    axes = list(_axes_other_than(dims, shapes)) if dims and any(shapes.values()) else []
+    if (
+        base_name in _ALONG_DIM_BY_TENSOR
+    ):  # an index may be smaller than the input, and is not broadcast
         return [axis for axis in axes if len({shapes[k][dim] for k, dim in axis.items()}) == 1]
     return axes
 
@@ -143,18 +147,18 @@ def _convolution_backward_axes(
             letters[name] = f"{letters.get(name, '')} _c*"
         if not shapes.keys() & _FIRST_GRADIENT:
             letters |= {"grad_output": "_o*", "weight": "oc*", "result[1]": "oc*", "result[2]": "o"}
-    return _lettered(letters, names, shapes)
+    return _axes_from_letters(letters, names, shapes)
 
 
-def axes_of_inputs(stem: str, names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
+def axes_of_inputs(base_name: str, names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
     """Return the axes along which a reduction's inputs stay valid, though its result changes."""
-    letters = {"self": "b_hw*", "target": "bhw*"} if stem in NLL_LOSSES else {"*": _ALL_DIMS}
+    letters = {"self": "b_hw*", "target": "bhw*"} if base_name in NLL_LOSSES else {"*": _ALL_DIMS}
     inputs: Shapes = {key: shape for key, shape in shapes.items() if isinstance(key, int)}
-    return [_without_broadcast(axis, shapes) for axis in _lettered(letters, names, inputs)]
+    return [_without_broadcast(axis, shapes) for axis in _axes_from_letters(letters, names, inputs)]
 
 
 def axes_of(
-    stem: str,
+    base_name: str,
     is_pointwise: bool,
     named: Mapping[str, Any],
     names: Mapping[Key, str],
@@ -162,36 +166,44 @@ def axes_of(
     cuts_sequences: bool = False,
 ) -> list[Axis]:
     """Return the axes along which a call can be cut. `names` has each tensor's argument."""
-    if is_attention(stem):
-        return _attention_axes("backward" in stem, cuts_sequences, names, shapes)
+    if is_attention(base_name):
+        return _attention_axes("backward" in base_name, cuts_sequences, names, shapes)
     rank, first = max(map(len, shapes.values())), next(iter(shapes.values()))
     axes: list[Axis] = []
     # A loss's gradient is divided by the whole call's size, unless the loss is not reduced.
-    is_elementwise_loss = stem.removesuffix("_backward") in ELEMENTWISE_LOSSES
+    is_elementwise_loss = base_name.removesuffix("_backward") in ELEMENTWISE_LOSSES
     if is_pointwise or (is_elementwise_loss and named.get("reduction") == _NO_REDUCTION):
-        axes = _lettered({"*": _ALL_DIMS}, names, shapes)
-    elif stem == "convolution_backward":
+        axes = _axes_from_letters({"*": _ALL_DIMS}, names, shapes)
+    elif base_name == "convolution_backward":
         axes = _convolution_backward_axes(named, names, shapes)
-    elif "convolution" in stem and (named.get("groups") != 1 or named.get("transposed")):
-        axes = _lettered({"input": "b*", "result": "b*"}, names, shapes) * ("backward" not in stem)
-    elif stem in _LETTERS:
-        axes = _lettered(_LETTERS[stem], names, shapes)
-    elif "batch_norm" in stem:
+    elif "convolution" in base_name and (named.get("groups") != 1 or named.get("transposed")):
+        axes = _axes_from_letters({"input": "b*", "result": "b*"}, names, shapes) * (
+            "backward" not in base_name
+        )
+    elif base_name in _LETTERS:
+        axes = _axes_from_letters(_LETTERS[base_name], names, shapes)
+    elif "batch_norm" in base_name:
         sized = {
             key: shape for key, shape in shapes.items() if shape[:1] == first[1:2] or shape[1:]
         }
         axes = [{key: min(len(shape) - 1, 1) for key, shape in sized.items()}]
-    elif ("pool2d" in stem and rank == 4) or stem.removeprefix("_").startswith("upsample_"):
-        axes = _lettered({"*": "bc*"}, names, shapes)
-    elif stem.removesuffix("_backward") in _NORMS and (
-        stem in _NORMS or not shapes.keys() & _OTHER_GRADIENTS
+    elif ("pool2d" in base_name and rank == 4) or base_name.removeprefix("_").startswith(
+        "upsample_"
+    ):
+        axes = _axes_from_letters({"*": "bc*"}, names, shapes)
+    elif base_name.removesuffix("_backward") in _NORMS and (
+        base_name in _NORMS or not shapes.keys() & _OTHER_GRADIENTS
     ):
         rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
-        axes = list(_beside(range(-len(named["normalized_shape"]), 0), rows))
-    elif stem in _INDEXING and len(named["indices"]) < len(first):  # the last dim is not indexed
-        axes = _lettered(dict.fromkeys(("self", "values", "result", "out"), "e"), names, shapes)
-    elif stem in _ALONG_DIM | _ALONG_DIM_BY_VECTOR | _ALONG_DIM_BY_TENSOR:
-        axes = _axes_beside_dims(stem, named, names, shapes)
+        axes = list(_axes_other_than(range(-len(named["normalized_shape"]), 0), rows))
+    elif base_name in _INDEXING and len(named["indices"]) < len(
+        first
+    ):  # the last dim is not indexed
+        axes = _axes_from_letters(
+            dict.fromkeys(("self", "values", "result", "out"), "e"), names, shapes
+        )
+    elif base_name in _ALONG_DIM | _ALONG_DIM_BY_VECTOR | _ALONG_DIM_BY_TENSOR:
+        axes = _axes_of_op_along_dims(base_name, named, names, shapes)
     return [_without_broadcast(axis, shapes) for axis in axes if axis]
 
 
@@ -232,7 +244,7 @@ def kept_lengths(
     return kept
 
 
-def peak_of(bits: np.ndarray) -> tuple[int, ...]:
+def index_of_largest(bits: np.ndarray) -> tuple[int, ...]:
     """Return the index of the element of floats with the largest magnitude, or of a NaN."""
     order = np.argsort(bits.strides)[::-1]  # going through memory in order is many times quicker
     in_memory = bits.transpose(order)
@@ -243,7 +255,7 @@ def peak_of(bits: np.ndarray) -> tuple[int, ...]:
     return tuple(int(index[position]) for position in np.argsort(order))
 
 
-def trough_of(vectors: Sequence[np.ndarray]) -> list[int]:
+def dead_channel_in(vectors: Sequence[np.ndarray]) -> list[int]:
     """Return the position at which one of these vectors of floats falls furthest below its median.
 
     That is a dead channel, if there is one, such as a batch norm's with no variance.
@@ -253,12 +265,12 @@ def trough_of(vectors: Sequence[np.ndarray]) -> list[int]:
     return [] if deepest is None else [int(deepest.argmin())]
 
 
-def positions(length: int, kept: int, peaks: Sequence[int]) -> np.ndarray:
+def positions(length: int, kept: int, unusual: Sequence[int]) -> np.ndarray:
     """Return `kept` distinct positions along an axis, in order.
 
-    They include both ends and some of the `peaks`, which are the positions of unusual values.
+    They include both ends and some of the positions of `unusual` values.
     """
     ends = [position for step in range(kept // 4) for position in (length - 1 - step, step)]
     spread = np.linspace(0, length - 1, kept - len(ends)).astype(int).tolist()
-    chosen = dict.fromkeys([length - 1, *peaks[: kept // 2], 0, *ends, *spread, *range(kept)])
+    chosen = dict.fromkeys([length - 1, *unusual[: kept // 2], 0, *ends, *spread, *range(kept)])
     return np.sort(list(chosen)[:kept])

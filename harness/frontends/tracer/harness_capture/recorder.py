@@ -1,8 +1,7 @@
-"""What a process of the program records about itself, and the budget that this is held to.
+"""What a process of the program records about itself, within a budget of time and disk.
 
-A "signature" stands for the calls with one op, shapes, strides, dtypes and options, and a "site"
-for a module and source line. The spool is the tracer's files: a log of events, and counters that
-survive a crash. The budget limits the tracer's own time and its use of the disk.
+That is a log of events, and counters that survive a crash. A signature stands for the calls with
+one op, shapes, strides, dtypes and options.
 """
 
 import contextlib
@@ -17,13 +16,13 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .host import Ranges
+from .capture_files import COUNTERS, CaptureFiles
+from .host import RangeCache
 from .sampling import BUDGET_SHARES, Priority
-from .sites import Site, Sites
-from .spool import HEAD, Spool
+from .sites import CallSite, CallSiteFinder
 
 _RUNNING, _SITE, _STEPS, _MODEL_CALLS = map(
-    HEAD.index, ("signature", "site", "steps", "model_calls")
+    COUNTERS.index, ("signature", "site", "steps", "model_calls")
 )
 
 
@@ -33,7 +32,7 @@ def text_of(error: BaseException) -> str:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.in_own_work = False
+        self.is_untraced = False
         # A stack of the running calls, each as its signature's number plus 1 and its site's number.
         self.running = [(0, 0)]
 
@@ -46,28 +45,28 @@ class Recorder:
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.settings, self.sites, self.ranges = settings, Sites(), Ranges()
+        self.settings, self.sites, self.ranges = settings, CallSiteFinder(), RangeCache()
         self.unwritten: weakref.WeakSet[Any] = weakref.WeakSet()
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         register_optimizer_step_post_hook(self._note_step)
-        self._start_afresh()
-        os.register_at_fork(after_in_child=self._start_afresh)
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
 
-    def _start_afresh(self) -> None:
-        vars(self).pop("spool", None)
+    def _reset(self) -> None:
+        vars(self).pop("files", None)
         self._thread, self._lock, self._spent_s = _Thread(), threading.RLock(), 0.0
-        self._site_numbers: dict[Site, int] = {}
+        self._site_numbers: dict[CallSite, int] = {}
         self._logged: set[Any] = set()
         self._signature_count, self._has_lost_device = 0, False
 
     @functools.cached_property
-    def spool(self) -> Spool:
-        return Spool(self.settings["folder"])
+    def files(self) -> CaptureFiles:
+        return CaptureFiles(self.settings["folder"])
 
     def log_once(self, event: str, **fields: Any) -> None:
         if (key := (event, *fields.values())) not in self._logged:
             self._logged.add(key)
-            self.spool.log(event, **fields)
+            self.files.log(event, **fields)
 
     def log_signature(
         self, op: str, tensors: Mapping[str, torch.Tensor], devices: list[str], kernel: Any
@@ -75,35 +74,35 @@ class Recorder:
         """Describe a new signature, and return its number."""
         shapes = {n: [str(x.dtype).removeprefix("torch."), x.shape] for n, x in tensors.items()}
         number, self._signature_count = self._signature_count, self._signature_count + 1
-        self.spool.log(
+        self.files.log(
             "signature", number=number, op=op, tensors=shapes, devices=devices, kernel=kernel
         )
         return number
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         """Count the steps of the optimizer that has made most, since a model may have several."""
-        with self.own_work():
+        with self.untraced():
             self._steps[optimizer] = steps = self._steps.get(optimizer, 0) + 1
-            self.spool.counts[_STEPS] = max(self.spool.counts[_STEPS], steps)
+            self.files.counts[_STEPS] = max(self.files.counts[_STEPS], steps)
 
-    def place(self, site: Site) -> dict[str, Any]:
+    def place(self, site: CallSite) -> dict[str, Any]:
         """Return the fields of an event that say where and when a call is made."""
         if site not in self._site_numbers:
             self._site_numbers[site] = len(self._site_numbers)
             file = os.path.abspath(site.file) if os.path.exists(site.file) else site.file
             fields = site._replace(file=file)._asdict()
-            self.spool.log("site", number=self._site_numbers[site], **fields)
-        self.spool.counts[HEAD.index("spent_ms")] = round(1000 * self._spent_s)
-        self.spool.counts[_MODEL_CALLS] = model_calls = self.sites.model_calls
-        steps = self.spool.counts[_STEPS]
+            self.files.log("site", number=self._site_numbers[site], **fields)
+        self.files.counts[COUNTERS.index("spent_ms")] = round(1000 * self._spent_s)
+        self.files.counts[_MODEL_CALLS] = model_calls = self.sites.model_calls
+        steps = self.files.counts[_STEPS]
         return {"site": self._site_numbers[site], "steps": steps, "model_calls": model_calls}
 
     # The budget.
 
     @contextlib.contextmanager
-    def own_work(self) -> Iterator[None]:
+    def untraced(self) -> Iterator[None]:
         """Run the tracer's own code untraced and timed, logging its errors instead of raising."""
-        outer, self._thread.in_own_work = self._thread.in_own_work, True
+        outer, self._thread.is_untraced = self._thread.is_untraced, True
         with self._lock, torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
             began = time.perf_counter()
             try:
@@ -113,13 +112,13 @@ class Recorder:
                     with contextlib.suppress(OSError):
                         self.log_once("error", message=text_of(error))
             finally:
-                self._thread.in_own_work = outer
+                self._thread.is_untraced = outer
             self._spent_s += 0 if outer else time.perf_counter() - began
 
     @property
     def is_paused(self) -> bool:
         """Whether the running code is the tracer's own, or there is no device left to watch."""
-        return self._thread.in_own_work or self._has_lost_device
+        return self._thread.is_untraced or self._has_lost_device
 
     def has_time(self, share: float = 1.0) -> bool:
         """Return whether the tracer has so far used less than this share of its time budget."""
@@ -131,7 +130,7 @@ class Recorder:
         # There are few first calls, and each stands for an op, so only the disk limits them.
         if priority is not Priority.FIRST and not self.has_time(share):
             return 0
-        return max(share * self.settings["disk_bytes"] - self.spool.bytes_written, 0)
+        return max(share * self.settings["disk_bytes"] - self.files.bytes_written, 0)
 
     # The call that is running, which is to blame for a crash.
 
@@ -155,12 +154,12 @@ class Recorder:
             self.log_once("device_lost", message=text_of(error))
             raise
 
-    def begin_call(self, signature: int, site: Site) -> None:
+    def begin_call(self, signature: int, site: CallSite) -> None:
         """Record which call is running, so that a crash can be traced to it."""
         self._thread.running.append((signature + 1, self.place(site)["site"]))
-        self.spool.counts[_RUNNING], self.spool.counts[_SITE] = self._thread.running[-1]
+        self.files.counts[_RUNNING], self.files.counts[_SITE] = self._thread.running[-1]
 
     def end_call(self) -> None:
         if not self._has_lost_device:
             self._thread.running.pop()
-            self.spool.counts[_RUNNING], self.spool.counts[_SITE] = self._thread.running[-1]
+            self.files.counts[_RUNNING], self.files.counts[_SITE] = self._thread.running[-1]

@@ -17,8 +17,8 @@ Range = tuple[float, float]  # a tensor's smallest and largest value
 _EXACT_RECORDS = 12  # after so many, a record must beat the last by a margin, which then grows
 _MARGIN_STEP, _WIDEST_MARGIN = 1.25, 4.0
 _SMALLER = 4.0  # a magnitude is much smaller from this factor on
-# The most calls of the priority `SPARE`, and the most elements in a tensor of one.
-_MOST_SPARE_CALLS, _MOST_SPARE_ELEMENTS = 1500, 2**16
+# The most calls of the priority `ANY_SMALL_CALL`, and the most elements in a tensor of one.
+_MOST_SMALL_CALLS, _SMALL_CALL_ELEMENTS = 1500, 2**16
 
 
 class Priority(enum.IntEnum):
@@ -27,8 +27,8 @@ class Priority(enum.IntEnum):
     FIRST = 0  # of its op and dtypes, or the first of its signature to make a NaN or an infinity
     NEW_SIGNATURE = 1
     UNUSUAL_VALUES = 2
-    NEW_PLACE = 3  # the first of its signature in a module, or its 2nd, 4th, 8th and so on
-    SPARE = 4  # any small call, so that a small program is judged whole
+    NEW_MODULE_OR_STEP = 3  # the first of its signature in a module, or its 2nd, 4th, 8th and so on
+    ANY_SMALL_CALL = 4  # any small call, so that a small program is judged whole
 
 
 # Calls of each priority are captured until this share of the time or of the disk is spent. To judge
@@ -67,7 +67,7 @@ class Signature:
     """What has been captured of the calls with one op, shapes, strides, dtypes and options."""
 
     number: int
-    form: object  # its op and dtypes
+    op_and_dtypes: object
     calls: int = 0
     is_captured: bool = False
     records: int = 0  # the calls that were captured for their unusual values
@@ -98,12 +98,12 @@ class Sampler:
     """Gives each call its priority, or None if there is no reason to capture it."""
 
     def __init__(self) -> None:
-        self._captured_forms: set[object] = set()
-        self._spare_calls = 0
+        self._captured_ops: set[object] = set()
+        self._small_calls = 0
 
     def is_first(self, signature: Signature) -> bool:
         """Return whether no call with this op and these dtypes has been captured yet."""
-        return signature.form not in self._captured_forms
+        return signature.op_and_dtypes not in self._captured_ops
 
     def by_inputs(
         self, signature: Signature, module: str, elements: int, inputs: Sequence[Range]
@@ -116,9 +116,9 @@ class Sampler:
         if signature.sets_a_record("inputs", inputs):
             return Priority.UNUSUAL_VALUES
         if module not in signature.modules or signature.calls.bit_count() == 1:
-            return Priority.NEW_PLACE
-        is_small = elements <= _MOST_SPARE_ELEMENTS and self._spare_calls < _MOST_SPARE_CALLS
-        return Priority.SPARE if is_small else None
+            return Priority.NEW_MODULE_OR_STEP
+        is_small = elements <= _SMALL_CALL_ELEMENTS and self._small_calls < _MOST_SMALL_CALLS
+        return Priority.ANY_SMALL_CALL if is_small else None
 
     def by_results(
         self, signature: Signature, inputs: Sequence[Range], results: Sequence[Range]
@@ -130,7 +130,7 @@ class Sampler:
 
     def note_chosen(self, signature: Signature, module: str, inputs: Sequence[Range]) -> None:
         """Note that a call will be captured, so that others like it no longer count as new."""
-        self._captured_forms.add(signature.form)
+        self._captured_ops.add(signature.op_and_dtypes)
         signature.is_captured = True
         signature.modules.add(module)
         signature.note_values("inputs", inputs)
@@ -145,7 +145,7 @@ class Sampler:
     ) -> None:
         """Update the counts and value ranges that decide which later calls are captured."""
         self.note_chosen(signature, module, inputs)
-        self._spare_calls += priority is Priority.SPARE
+        self._small_calls += priority is Priority.ANY_SMALL_CALL
         signature.records += priority is Priority.UNUSUAL_VALUES
         signature.has_made_non_finite |= are_finite(inputs) and not are_finite(results)
         signature.note_values("results", results)

@@ -24,7 +24,7 @@ _MOST_NODES = 200_000  # the autograd nodes whose sites are remembered
 _SEEN = "__harness_has_seen_this_call__"  # put in a frame's locals, to count its call once
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """Where a call is made: the `nn.Module`'s name, the user's source line, and the pass."""
 
     module: str = ""
@@ -34,7 +34,7 @@ class Site(NamedTuple):
 
 
 @functools.cache
-def _ownership(file: str, folder: str) -> int:
+def _rank_as_users_file(file: str, folder: str) -> int:
     """Return how likely a file is the user's own, from 0 for never to 3 for inside `folder`."""
     if file.startswith((_TRACER, _TORCH, "<frozen")):
         return 0
@@ -49,7 +49,7 @@ def _is_forward(code: CodeType) -> bool:
     return code.co_name == "forward" and code.co_varnames[:1] == ("self",)
 
 
-class Sites:
+class CallSiteFinder:
     """Finds the site of each call.
 
     Attributes:
@@ -61,10 +61,10 @@ class Sites:
         self.model_calls = 0
         self._folder = os.getcwd()
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()  # not in the root's tree
+        self._outside_the_model: weakref.WeakSet[Any] = weakref.WeakSet()  # not in the root's tree
         self._owners: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the id of a parameter
         self._calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._by_node: dict[int, Site] = {}  # by the number of a node in autograd's graph
+        self._by_node: dict[int, CallSite] = {}  # by the number of a node in autograd's graph
         self._parents: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = (
             weakref.WeakKeyDictionary()
         )
@@ -87,7 +87,7 @@ class Sites:
             holders.append(parent)
         return holders[-1]
 
-    def here(self) -> Site:
+    def here(self) -> CallSite:
         """Return the site of the running call. A backward call has that of its forward call."""
         node = torch._C._current_autograd_node()
         if node is None:
@@ -103,7 +103,7 @@ class Sites:
             site = next(filter(None, map(self._by_node.get, numbers)), None) or self._from_stack()
         return site._replace(phase="backward")
 
-    def _note_node(self, site: Site) -> None:
+    def _note_node(self, site: CallSite) -> None:
         """Remember the site of autograd's newest node, which it makes before the call is seen."""
         self._by_node.setdefault(torch.autograd._get_sequence_nr() - 1, site)
         if len(self._by_node) > _MOST_NODES:
@@ -117,7 +117,7 @@ class Sites:
                 return name
         return ""
 
-    def _from_stack(self) -> Site:
+    def _from_stack(self) -> CallSite:
         """Return the module, source line and phase of the current call, from the Python stack."""
         frame: FrameType | None = sys._getframe(1)
         in_modules, best, file, line, phase = [], 0, "", 0, "forward"
@@ -125,12 +125,12 @@ class Sites:
             code = frame.f_code
             if code is _CALL_IMPL or _is_forward(code):
                 in_modules.append(frame)
-            if best < 3 and (ownership := _ownership(code.co_filename, self._folder)) > best:
-                best, file, line = ownership, code.co_filename, frame.f_lineno
+            if best < 3 and (rank := _rank_as_users_file(code.co_filename, self._folder)) > best:
+                best, file, line = rank, code.co_filename, frame.f_lineno
             if code.co_filename.startswith(_OPTIMIZERS) and not in_modules and best < 2:
                 phase = "optimizer"
             frame = frame.f_back
-        return Site(self._module_name(in_modules), file, line, phase)
+        return CallSite(self._module_name(in_modules), file, line, phase)
 
     def _module_name(self, frames: list[FrameType]) -> str:
         """Return the qualified name of the innermost module. The outermost has its class's name."""
@@ -152,9 +152,9 @@ class Sites:
         if root not in self._names:
             self._name_all_in(root)
         for module in map(module_in, calls):
-            if module not in self._names and module not in self._strangers:
+            if module not in self._names and module not in self._outside_the_model:
                 self._name_all_in(root)  # it may have been added since
-                self._strangers.add(module)
+                self._outside_the_model.add(module)
             if module in self._names:  # any other is a helper of the module that calls it
                 return self._names[module]
         return self._names[root]

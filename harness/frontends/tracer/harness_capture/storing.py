@@ -1,8 +1,7 @@
 """Storing one call that was chosen: its inputs, its description, and what it really gave.
 
-A large call is "cut": only some positions along independent axes, such as its batch, are stored,
-and they make up its "part". The spool is the files that the tracer writes. A spec's function is one
-that the user has given a reference for.
+A large call is cut: only some positions along independent axes, such as its batch, are stored, and
+they make up its part. `parts.py` knows each op's axes.
 """
 
 import math
@@ -15,12 +14,12 @@ import torch
 
 from . import parts
 from .arguments import Arguments, NotCapturableError
+from .capture_files import Array, CaptureFiles
 from .host import DTYPES, Range, bits_on_host, gathered_bits, span_of
 from .operators import Operator, precision_allowed
 from .reductions import Sum, sums_of
 from .sampling import OVER_BUDGET, Priority, Signature
-from .sites import Site
-from .spool import Array, Spool
+from .sites import CallSite
 
 # A part's inputs may be this many times larger than its results, since they cost less to judge.
 _INPUT_FACTOR = 8
@@ -52,7 +51,7 @@ class Call:
     operator: Operator | None
     arguments: Arguments
     signature: Signature
-    site: Site
+    site: CallSite
     priority: Priority | None = None
     ranges: dict[int, Range] = field(default_factory=dict)
     before: dict[int, np.ndarray] = field(default_factory=dict)
@@ -114,7 +113,7 @@ def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int, is_serial
     names: dict[parts.Key, str] = {**dict(enumerate(arguments.names)), **{n: n for n in results}}
     tensors: dict[parts.Key, torch.Tensor] = dict([*enumerate(arguments.tensors), *results.items()])
     shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-    if parts.is_attention(operator.stem):
+    if parts.is_attention(operator.base_name):
         query, key = arguments.named["query"], arguments.named["key"]
         shapes[parts.SCORES], names[parts.SCORES] = (*query.shape[:-1], key.shape[-2]), ""
     if max(map(math.prod, shapes.values()), default=0) <= limit:
@@ -125,17 +124,26 @@ def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int, is_serial
     }
     is_one_number = {x.numel() for x in results.values()} == {1} and not call.written
     if is_one_number and "self" in arguments.named:
-        sample = _cuts_along(parts.axes_of_inputs(operator.stem, names, shapes), shapes, limits)
-        if sample and (sums := sums_of(operator.stem, arguments.named, is_serial)):
+        sample = _cuts_along(
+            parts.axes_of_inputs(operator.base_name, names, shapes), shapes, limits
+        )
+        if sample and (sums := sums_of(operator.base_name, arguments.named, is_serial)):
             return _Plan(sample, sums=sums)
     # A signature's calls take turns at which results they leave out.
-    options = parts.results_to_leave_out(operator.stem)[:: 1 if call.signature.calls % 2 else -1]
+    options = parts.results_to_leave_out(operator.base_name)[
+        :: 1 if call.signature.calls % 2 else -1
+    ]
     options = [names_left_out for names_left_out in options if results.keys() - names_left_out]
     attempts = [(set[str](), False), *((each, True) for each in options or [set()])]
     for left_out, cuts_sequences in attempts:
         judged = {key: shape for key, shape in shapes.items() if key not in left_out}
         axes = parts.axes_of(
-            operator.stem, operator.is_pointwise, arguments.named, names, judged, cuts_sequences
+            operator.base_name,
+            operator.is_pointwise,
+            arguments.named,
+            names,
+            judged,
+            cuts_sequences,
         )
         if (cuts := _cuts_along(axes, judged, limits)) is not None:
             return _Plan(cuts, left_out & results.keys())
@@ -169,7 +177,7 @@ def _chosen_positions(
         for key, bits in (*outputs.items(), *inputs.items())
         if dtypes[key].is_floating_point and bits.size and any(key in cut.axis for cut in cuts)
     ]
-    peaks = [(key, bits.shape, parts.peak_of(bits)) for key, bits in floats]
+    peaks = [(key, bits.shape, parts.index_of_largest(bits)) for key, bits in floats]
     vectors = {key: inputs[key] for key, bits in floats if key in inputs and bits.ndim == 1}
     chosen = []
     for axis, length, kept in cuts:
@@ -178,7 +186,7 @@ def _chosen_positions(
             for key, shape, at in peaks
             if key in axis
         ]
-        unusual[2:2] = parts.trough_of([bits for key, bits in vectors.items() if key in axis])
+        unusual[2:2] = parts.dead_channel_in([bits for key, bits in vectors.items() if key in axis])
         chosen.append(parts.positions(length, kept, list(dict.fromkeys(unusual))))
     return chosen
 
@@ -243,7 +251,7 @@ def _parts_to_store(
 
 
 def store(
-    spool: Spool,
+    files: CaptureFiles,
     call: Call,
     results: Mapping[str, torch.Tensor] | None,
     part_elements: int,
@@ -277,7 +285,7 @@ def store(
         "arguments": arguments.tree,
         "tensors": [
             _described(tensor, call.ranges.get(index), operator is None)
-            | {"file": spool.store_input(inputs[index]) if index in inputs else None}
+            | {"file": files.store_input(inputs[index]) if index in inputs else None}
             for index, tensor in enumerate(tensors)
         ],
         "cuts": [
@@ -286,11 +294,11 @@ def store(
         ],
         "unjudged": sorted(plan.unjudged),
         "is_summed": bool(plan.sums),
-        "precision": precision_allowed(operator.stem, is_on_gpu) if operator else [],
+        "precision": precision_allowed(operator.base_name, is_on_gpu) if operator else [],
     }
     return {
-        "key": spool.store_call(description),
-        "results": "" if results is None else spool.store_results(outputs | sums),
+        "key": files.store_call(description),
+        "results": "" if results is None else files.store_results(outputs | sums),
         "is_part": bool(plan.cuts) and not plan.sums,
         "shared": [
             name

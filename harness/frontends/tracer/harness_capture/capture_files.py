@@ -4,7 +4,7 @@ tensors/DIGEST.safetensors   an input, stored once for each content
 calls/KEY.json               a call's arguments, with the digest of each tensor
 spool/PID-N.safetensors      what a call returned and wrote
 spool/PID.jsonl              the events of one process, one on each line
-spool/PID.counts             64-bit integers: the `HEAD`, then the calls of each signature
+spool/PID.counts             64-bit integers: the `COUNTERS`, then the calls of each signature
 spool/bytes                  the bytes that all processes have written
 
 A signature stands for the calls with one op, shapes, strides, dtypes and options.
@@ -23,7 +23,7 @@ import numpy as np
 
 LAUNCH_COUNTS = ("launches", "watched_launches", "guarded_launches")
 # The first integers of a process's counts. The first two describe the call that is running.
-HEAD = ("signature", "site", "steps", "model_calls", "spent_ms", *LAUNCH_COUNTS)
+COUNTERS = ("signature", "site", "steps", "model_calls", "spent_ms", *LAUNCH_COUNTS)
 MOST_SIGNATURES = 2**18
 
 
@@ -52,14 +52,16 @@ def _header_of(arrays: Mapping[str, Array]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-class Spool:
+class CaptureFiles:
     """One process's share of a capture's folder."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._files = Path(folder), 0
         self._name = f"{os.getpid()}.{time.monotonic_ns()}"  # a pid may be used again
         spool = self._folder / "spool"
-        self.counts = _shared_integers(spool / f"{self._name}.counts", len(HEAD) + MOST_SIGNATURES)
+        self.counts = _shared_integers(
+            spool / f"{self._name}.counts", len(COUNTERS) + MOST_SIGNATURES
+        )
         self._bytes = _shared_integers(spool / "bytes", 1)
         self._log = os.open(spool / f"{self._name}.jsonl", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -68,8 +70,8 @@ class Spool:
         return self._bytes[0]
 
     def add(self, counter: str, count: int = 1) -> None:
-        """Add to one of the counters that `HEAD` names."""
-        self.counts[HEAD.index(counter)] += count
+        """Add to one of the counters that `COUNTERS` names."""
+        self.counts[COUNTERS.index(counter)] += count
 
     def log(self, event: str, **fields: Any) -> None:
         line = json.dumps({"event": event, "time": time.monotonic_ns(), **fields})
