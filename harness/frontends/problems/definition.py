@@ -39,6 +39,7 @@ _MULTIPLE = re.compile(r"(?:multiple of|divisible by) (\d+)")  # in the descript
 _CHUNK = 2**24  # the elements that are compared at a time
 # The sizes of the workloads that are made up for a definition that has none.
 _MADE_UP_SIZES = ((2, 16), (5, 67), (16, 512))  # of an axis that counts sequences, and of any other
+_MOST_MADE_UP = 2**30  # elements in one tensor; several axes may multiply to more than a GPU holds
 _COUNTS_SEQUENCES = re.compile(r"batch|num_seqs|len_|heads")
 
 
@@ -124,7 +125,8 @@ class Definition(Problem):
             {name: few if _COUNTS_SEQUENCES.search(name) else many for name in variable}
             for few, many in _MADE_UP_SIZES[: 3 if variable else 1]
         ]
-        return [Workload(sizes) for sizes in list(filter(self.allows, tried)) or tried]
+        first, *larger = map(Workload, list(filter(self.allows, tried)) or tried)
+        return [first, *(each for each in larger if self.largest_tensor(each) <= _MOST_MADE_UP)]
 
     def _all_axes(self, sizes: Sizes) -> dict[str, int]:
         """Return the value of every axis, given those of the variable ones."""

@@ -60,6 +60,10 @@ class PreparedProblemCase(PreparedCase):
         return self.built.call  # its shapes and its numbers may depend on the seed
 
     @functools.cached_property
+    def elements(self) -> int:
+        return max((tensor.numel for tensor in self.call.tensors), default=0)
+
+    @functools.cached_property
     def values(self) -> list[torch.Tensor]:
         return self.built.tensors
 

@@ -5,6 +5,7 @@ must find the CPU and the GPU in the same state, or the speedup would compare th
 """
 
 import contextlib
+import ctypes
 import gc
 import os
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ import psutil
 import torch
 
 from ...devices.vendors.adapters import Adapter, Gpu
+
+_MADV_POPULATE_WRITE = 23  # from Linux 5.14 on
 
 
 @contextlib.contextmanager
@@ -32,20 +35,34 @@ def ready_to_time(adapter: Adapter, seed: int) -> Iterator[None]:
             gc.enable()
 
 
+def unshare_heap() -> None:
+    """Give a forked process its own copy of every page of its heap, where Linux can.
+
+    Otherwise each page is copied when `malloc` first hands out a part of it. Those page faults go
+    on for hundreds of calls, and each takes about as long as launching a kernel.
+    """
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if line.endswith("[heap]"):
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            region = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+            ctypes.CDLL(None).madvise(*region, _MADV_POPULATE_WRITE)
+
+
 class TimingCore:
     """The CPU core on which the solution, and then the reference, make their timed calls.
 
-    The worker polls a flag while the solution runs. On the other hyperthread of the solution's
-    core, that would slow the solution down, so the worker moves to another core meanwhile.
+    Cores differ in speed, as when another program uses a hyperthread of one. The worker stays awake
+    while the solution runs, so it moves to another core meanwhile.
 
     Parameters:
-        pins: Whether to pin anything. Calls that are not timed run wherever the system puts them.
+        is_timed: Whether the calls are timed. If not, they run wherever the system puts them.
     """
 
-    def __init__(self, pins: bool) -> None:
+    def __init__(self, is_timed: bool) -> None:
         self._allowed, core = os.sched_getaffinity(0), psutil.Process().cpu_num()
-        self._core, self._others = {core}, self._allowed - _hyperthreads_of(core)
-        self._pins = pins and bool(self._others)
+        self._core = {core}
+        self._others = self._allowed - _hyperthreads_of(core) or self._allowed - self._core
+        self.is_timed, self.pins = is_timed, is_timed and bool(self._others)
 
     @contextlib.contextmanager
     def for_solution(self, pid: int) -> Iterator[None]:
@@ -67,7 +84,7 @@ class TimingCore:
             self._set_affinity(pid, self._allowed)
 
     def _set_affinity(self, pid: int, cores: set[int]) -> None:
-        if self._pins:
+        if self.pins:
             with contextlib.suppress(OSError):  # the solution's process may have died
                 os.sched_setaffinity(pid, cores)
 

@@ -2,7 +2,7 @@
 
 A worker is a process that grades solutions. One that wants to time first locks a byte of a second
 file, the pause file. The others see that and pause wherever they are, within milliseconds, so that
-nobody stands idle until the longest check has ended.
+nobody stands idle until the longest check has ended. Only a call that is under way cannot pause.
 """
 
 import _thread
@@ -21,7 +21,10 @@ from ...project.config import cache_folder
 
 _UNLOCKED, _SHARED, _EXCLUSIVE = fcntl.LOCK_UN, fcntl.LOCK_SH, fcntl.LOCK_EX
 _PAUSE = signal.SIGUSR2  # it only names the handler, and is never sent
-_LOOK_EVERY_S = 0.01
+_LOOK_EVERY_S, _TRY_EVERY_S = 0.01, 0.002
+# If a slow call holds up a pause for `_PATIENCE_S`, the others are let go, and are asked again
+# every `_ASK_EVERY_S`. After `_INSIST_AFTER_S`, they wait, or nothing might ever be timed.
+_PATIENCE_S, _ASK_EVERY_S, _INSIST_AFTER_S = 1.0, 4.0, 20.0
 
 
 def lock_file(adapter: Adapter, purpose: str) -> IO[str]:
@@ -104,11 +107,34 @@ class GpuLock:
         first waits until nobody is asking that.
         """
         if mode == _EXCLUSIVE:
+            deadline = time.monotonic() + _INSIST_AFTER_S
             fcntl.lockf(self._pause_file, fcntl.LOCK_EX, 1, os.getpid())
+            while time.monotonic() < deadline and not self._gets_it_soon():
+                fcntl.lockf(self._pause_file, fcntl.LOCK_UN)
+                time.sleep(-time.monotonic() % _ASK_EVERY_S)  # all who wait then ask together
+                fcntl.lockf(self._pause_file, fcntl.LOCK_EX, 1, os.getpid())
         elif mode == _SHARED:
             fcntl.lockf(self._pause_file, fcntl.LOCK_SH)
             fcntl.lockf(self._pause_file, fcntl.LOCK_UN)
         fcntl.flock(self._lock, mode)
+
+    def _gets_it_soon(self) -> bool:
+        """Take the lock exclusively, unless workers that share it keep it for `_PATIENCE_S`."""
+        deadline = time.monotonic() + _PATIENCE_S
+        while time.monotonic() < deadline:
+            if self._try(_EXCLUSIVE):
+                return True
+            if not self._try(_SHARED):  # another worker is timing, so everyone has paused
+                deadline = time.monotonic() + _PATIENCE_S
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+            time.sleep(_TRY_EVERY_S)
+        return False
+
+    def _try(self, mode: int) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(self._lock, mode | fcntl.LOCK_NB)
+            return True
+        return False
 
     def _watch_for_pauses(self) -> None:
         """Poll forever, and pause the main thread if it shares a GPU that another wants alone."""

@@ -86,14 +86,15 @@ class GuardedCall:
 
 @dataclass(frozen=True)
 class PrepareLoop:
-    """Make the `warm_ups` and reply. Then make the `calls` on the worker's clock, and reply again.
+    """Reply once the calls are ready. Then make the `warm_ups` and the `calls`, and reply again.
 
-    The `Handshake` starts and stops that clock.
+    The `Handshake` starts and stops the worker's clock around the `calls`.
     """
 
     warm_ups: list[Arguments]
     calls: list[Arguments]
     seed: int
+    is_timed: bool
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ from ...workers.events import Event
 from ...workers.watch import Watch, WorkerLostError
 from . import messages
 from .gpu_lock import GpuLock
-from .handshake import Flag, Handshake
+from .handshake import Flag, Handshake, Round
 from .launcher import Launcher
 from .messages import Reply, TensorLocation
 from .shared_buffer import SharedBuffer, tensor_at
@@ -51,6 +51,7 @@ _LARGEST_REPLY = 2**22  # bytes
 _SMALLEST_BUFFER = 2**24  # bytes
 _LOOK_EVERY_S = 0.25
 _LONGEST_SPIN_S = 0.05  # after this long, the time that a message takes no longer matters
+_GETTING_READY_S = 2.0  # after this long, the clock starts although the process is not ready
 
 
 class CheatError(Exception):
@@ -125,21 +126,31 @@ class SolutionProcess:
             self._send(request)
             return self._reply(extra_s)
 
-    def time_loop(self, request: messages.PrepareLoop, extra_s: float) -> float:
+    def time_loop(self, request: messages.PrepareLoop, extra_s: float, has_own_cpu: bool) -> float:
         """Have the process make a loop of calls, and return the seconds until the GPU is idle.
 
-        `extra_s` is as for `ask`.
+        `extra_s` is as for `ask`. `has_own_cpu` says that this worker and the process are pinned to
+        different CPUs.
         """
-        with self._gpu_lock.without_pauses():
+        waiting = self._handshake.waiting_gently(_LONGEST_SPIN_S)
+        with self._gpu_lock.without_pauses(), waiting if has_own_cpu else contextlib.nullcontext():
             self._handshake.clear()
             self.ask(request, extra_s)
-            self._handshake.spin_until(Flag.READY, _LONGEST_SPIN_S)
-            began = time.perf_counter()
-            self._handshake.set(Flag.START)
-            is_done = self._handshake.spin_until(Flag.DONE, _LONGEST_SPIN_S)
-            ended = time.perf_counter()
+            for each_round in Round:
+                self._spin_until_ready(each_round)
+                began = time.perf_counter()
+                self._handshake.set(Flag.START, each_round)
+                is_done = self._handshake.spin_until(Flag.DONE, each_round, _LONGEST_SPIN_S)
+                ended = time.perf_counter()
             self._reply(extra_s)
         return (ended if is_done else self._answered_at) - began
+
+    def _spin_until_ready(self, each_round: Round) -> None:
+        """Wait until the process has its inputs in place, has sent a message, or takes too long."""
+        for _ in range(round(_GETTING_READY_S / _LONGEST_SPIN_S)):
+            is_ready = self._handshake.spin_until(Flag.READY, each_round, _LONGEST_SPIN_S)
+            if is_ready or self._poll.poll(0):
+                return
 
     def _send(self, request: Any) -> None:
         with contextlib.suppress(OSError):  # if it has died, waiting for its reply shows how

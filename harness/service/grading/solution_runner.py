@@ -144,18 +144,21 @@ class SolutionRunner:
         call_bytes = max(call_bytes, *(aligned_bytes(prepared.values) for prepared in every_call))
         self.process.grow_buffer(len(every_call) * call_bytes)
         request = messages.PrepareLoop(
-            list(map(self._arguments, warm_ups)), list(map(self._arguments, calls)), seed
+            list(map(self._arguments, warm_ups)),
+            list(map(self._arguments, calls)),
+            seed,
+            core.is_timed,
         )
         self._adapter.synchronize()
         with core.for_solution(self.process.pid):
-            elapsed_s = self.process.time_loop(request, self._extra_s)
+            elapsed_s = self.process.time_loop(request, self._extra_s, core.pins)
         reply = self.process.ask(messages.FetchResults())
         self.reuses_memory |= reply.reuses_memory
         return elapsed_s, reply
 
     def warm_up(self, calls: Sequence[PreparedProblemCase], call_bytes: int) -> None:
-        """Make unguarded calls that are neither timed nor judged."""
-        self._run_solution(calls, [], call_bytes, 0, TimingCore(pins=False))
+        """Make calls as if they were timed, and drop their times and results."""
+        self._run_solution(calls, [], call_bytes, 0, TimingCore(is_timed=True))
 
     def run_loop(
         self,
@@ -174,7 +177,7 @@ class SolutionRunner:
             call_bytes: The bytes of the shared buffer that one call needs.
             is_timed: Whether the times will be reported.
         """
-        seed, was_copying, core = secret_seed(), self.reuses_memory, TimingCore(pins=is_timed)
+        seed, was_copying, core = secret_seed(), self.reuses_memory, TimingCore(is_timed)
         solution_s, reply = self._run_solution(calls, warm_ups, call_bytes, seed, core)
         if reply.reuses_memory and not was_copying:
             return None
@@ -192,17 +195,18 @@ class SolutionRunner:
     ) -> tuple[list[Tensors], float]:
         """Run a loop of the reference, and return each call's results and the total seconds."""
         problem, device = calls[0].spec.problem, self._adapter.device
+        synchronize = self._adapter.module.synchronize
 
         def bound(prepared: PreparedProblemCase) -> Callable[[], Any]:
             return ready_call(problem.function, prepared.call.bind(prepared.tensors(device))[0])
 
-        for prepared in warm_ups:
-            bound(prepared)()
-        functions = list(map(bound, calls))
-        with ready_to_time(self._adapter, seed):
-            began = time.perf_counter()
-            returned = [call() for call in functions]
-            self._adapter.module.synchronize()
-            elapsed_s = time.perf_counter() - began
+        # These are the same steps as in the solution's process.
+        for functions in [list(map(bound, warm_ups)), list(map(bound, calls))]:
+            returned = []
+            with ready_to_time(self._adapter, seed):
+                began = time.perf_counter()
+                returned = [call() for call in functions]
+                synchronize()
+                elapsed_s = time.perf_counter() - began
         leaves = (flatten(problem.convention.named(each)).items() for each in returned)
         return [{name: x for name, x in each if x is not None} for each in leaves], elapsed_s

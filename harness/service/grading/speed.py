@@ -7,6 +7,7 @@ the workloads are timed under one lock.
 
 import contextlib
 import math
+import statistics
 from collections.abc import Callable, Sequence
 
 from ...frontends.problems.op import PreparedProblemCase
@@ -18,10 +19,14 @@ from .messages import Tensors
 from .solution_runner import secret_seed
 from .verdicts import discrepancies, passes_own_tolerance
 
-_LOOPS = 5  # after a first call, which shows how many calls a loop should have
-_MOST_CALLS, _MOST_BYTES = 12, 2**28  # of one loop; the bytes are of the shared buffer
+# A first call shows how many calls a loop should have. The CPU's speed varies from moment to
+# moment, so loops go on until their times are steady, or the inputs made for them are used up.
+_FEWEST_LOOPS, _MOST_LOOPS = 3, 10
+_STEADY = 1.03  # the slowest loop's time over the quickest one's
+_MOST_CALLS, _MOST_BYTES = 8, 2**28  # of one loop; the bytes are of the shared buffer
+_FULL_LOOPS = 5  # the inputs that are made in advance have at most the bytes of so many loops
 # The quicker function's loop should last `_WANTED_S`, and the slower one's at most `_LONGEST_S`.
-_WANTED_S, _LONGEST_S = 0.002, 0.02
+_WANTED_S, _LONGEST_S = 0.0005, 0.02
 _UNTIMED_S = 0.3  # of a loop that only shows whether the calls stay right
 _MAKING_INPUTS_S = 2.0  # the time limit for making a workload's inputs in advance
 # Slow calls get fewer loops. No further one is run once the calls have taken so many seconds.
@@ -57,11 +62,12 @@ class WorkloadLoops:
         if self._call_bytes > _MOST_BYTES:
             return
         self._warm_ups, deadline = [first], runner.gpu_lock.clock() + _MAKING_INPUTS_S
-        while len(self._unused) <= _LOOPS * self._most_calls:
+        that_fit = _FULL_LOOPS * _MOST_BYTES // max(self._call_bytes, 1)
+        for _ in range(1 + min(_MOST_LOOPS * self._most_calls, that_fit)):
             self._unused.append(self._new_inputs())
             if runner.gpu_lock.clock() > deadline:
                 break
-        self._most_calls = max(1, (len(self._unused) - 1) // _LOOPS)
+        self._most_calls = max(1, min(self._most_calls, len(self._unused) // _FULL_LOOPS))
         runner.solution.process.grow_buffer((self._most_calls + 1) * self._call_bytes)
 
     def measure(self) -> None:
@@ -70,14 +76,23 @@ class WorkloadLoops:
         spent_s = sum(times)
         # A process that has slept is slow in its first call, which matters if calls are short.
         warm_ups = self._warm_ups if max(times) < _LONGEST_S else []
-        for number in range(_LOOPS):
+        for number in range(_MOST_LOOPS):
             if spent_s > (_BEFORE_LATER_LOOPS_S if number else _BEFORE_FIRST_LOOP_S):
                 break
             wanted = min(_WANTED_S / min(times), _LONGEST_S / max(times))
             count = min(math.ceil(wanted), self._most_calls)
+            if number >= _FEWEST_LOOPS and (len(self._unused) < count or self._is_steady()):
+                break
             times = self._run_loop(count, warm_ups)
             spent_s += (count + len(warm_ups)) * sum(times)
         self._unused, self._warm_ups = [], []
+
+    def _times_by_function(self) -> list[list[float]]:
+        """Return the solution's and the reference's sorted times, from loops if there are any."""
+        return [sorted(times) for times in zip(*self._times[1:] or self._times, strict=True)]
+
+    def _is_steady(self) -> bool:
+        return all(times[-1] < _STEADY * times[0] for times in self._times_by_function())
 
     def run_untimed(self) -> None:
         """Run two loops, only to see whether the results stay right in repeated calls."""
@@ -122,11 +137,11 @@ class WorkloadLoops:
         prepared.release()
 
     def time(self) -> WorkloadTime | None:
-        """Return each function's shortest time, or None if no loop ran or a call did not pass."""
+        """Return each function's mean over its quicker half of the loops, if all calls passed."""
         if not (self._times and self.checked.has_passed):
             return None
-        by_function = zip(*self._times, strict=True)
-        solution_us, reference_us = (round(1e6 * min(times), 2) for times in by_function)
+        halves = (times[: math.ceil(len(times) / 2)] for times in self._times_by_function())
+        solution_us, reference_us = (round(1e6 * statistics.fmean(half), 2) for half in halves)
         return WorkloadTime(self._case.shape_text, solution_us, reference_us)
 
 
