@@ -11,7 +11,7 @@ from conftest import KERNELS, kinds_of, records_of
 from harness.frontends.loading import load_specs
 from harness.model.faults import Fault, Kind, outcome_of
 from harness.runs.executing.call_log import calls_needed
-from harness.runs.explaining.findings import same_fault_in
+from harness.runs.explaining.findings import find_causes, same_fault_in
 
 
 def faulty_copy(project, module, function, op):
@@ -108,3 +108,14 @@ def test_a_fault_of_another_sort_in_another_dtype_is_not_the_same_cause():
     )
     assert same_fault_in(outcome_of([raised, infinite]), wrong) == infinite
     assert same_fault_in(outcome_of([raised]), wrong) is None
+
+
+def test_a_failure_of_another_sort_is_not_crowded_out_when_the_time_is_spent():
+    spec = load_specs()["log_softmax"]
+    tf32 = Fault(Kind.WRONG_VALUE, "1", precision="tf32")
+    failures = {spec.case(shape): tf32 for shape in [(1, 40), (2, 30), (3, 20), (4, 17)]}
+    in_half = spec.case((5, 4097), -1, "float16")
+    failures[in_half] = tf32.replace(precision="half_accumulator")
+    causes = find_causes(spec.inputs, failures, judge=None, seconds=0)
+    assert [c.cases for c in causes if c.fault.precision == "half_accumulator"] == [[in_half]]
+    assert sum(len(cause.cases) for cause in causes) == len(failures)

@@ -27,7 +27,7 @@ _SHRINK_S = 20.0  # for one case
 _PATTERN_CHARS = 50
 _VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)  # the kinds of fault in a result's values
 _MAX_CAUSES = 8  # for one op and kind of fault
-_MAX_CAUSES_PAST_DEADLINE = 3  # once the time for shrinking is spent
+_MAX_CAUSES_PAST_DEADLINE = 3  # once the time for shrinking is spent, but for new sorts of error
 
 
 @dataclass(eq=False)
@@ -131,6 +131,11 @@ def _error_signature(fault: Fault) -> tuple[object, ...]:
     return pattern, fault.result, fault.precision, fault.excused
 
 
+def _sort_of_error(fault: Fault) -> tuple[object, ...]:
+    """Return the fault's exception message and the precision that explains it, if any."""
+    return (fault.pattern or "")[:_PATTERN_CHARS], fault.precision
+
+
 def find_causes(
     inputs: OpInputs,
     failures: Mapping[Case, Fault],
@@ -151,18 +156,23 @@ def find_causes(
         return next((c for c in causes if same_cause(inputs, c.case, c.fault, case, fault)), None)
 
     # Simple cases go first, since they explain the most others. Empty ones show little.
-    for case in sorted(failures, key=lambda c: (not c.numel, len(needs(inputs, c)), c.numel, c.id)):
+    cases = sorted(failures, key=lambda c: (not c.numel, len(needs(inputs, c)), c.numel, c.id))
+    # One case of each sort of error goes ahead of the rest, so that no sort is crowded out.
+    first_of_its_sort = {_sort_of_error(failures[c]): c for c in reversed(cases)}.values()
+    for case in sorted(cases, key=lambda c: c not in first_of_its_sort):
         fault = failures[case]
         cause = known_cause(case, fault)
         left_s = deadline - time.monotonic()
-        max_causes = _MAX_CAUSES if left_s > 0 else _MAX_CAUSES_PAST_DEADLINE
+        is_due_a_cause = left_s > 0 or case in first_of_its_sort
+        max_causes = _MAX_CAUSES if is_due_a_cause else _MAX_CAUSES_PAST_DEADLINE
         if cause is None and len(causes) < max_causes:
             shrunk, shrunk_fault = _shrink(inputs, case, fault, judge, min(_SHRINK_S, left_s))
             cause = known_cause(shrunk, shrunk_fault)
             if cause is None:
                 cause = Cause(shrunk, shrunk_fault, needs(inputs, shrunk))
                 causes.append(cause)
-        (cause or causes[-1]).failures[case] = fault
+        alike = [c for c in causes if _sort_of_error(c.fault) == _sort_of_error(fault)]
+        (cause or (alike or causes)[-1]).failures[case] = fault
     for cause in list(causes):
         others = (other for other in causes if other is not cause)
         if simpler := next((other for other in others if _subsumes(inputs, other, cause)), None):
