@@ -24,6 +24,7 @@ MAX_ELEMENTS_ON_A_GPU = 2**25
 _MAX_ELEMENTS_ON_THE_CPU = 2**22
 # Up to this much work, the CPU computes the reference faster than a GPU can launch its kernels.
 _MAX_WORK_FASTER_ON_CPU = 2**19
+_MAX_WORK_PER_LOOP_OP = 2**10  # a Python loop of smaller ops is faster there too, however long
 BYTES_PER_ELEMENT = 128  # the memory that the shadows need per element of the largest tensor
 
 
@@ -132,12 +133,14 @@ def _is_faster_on_cpu(prepared: PreparedCase) -> bool:
     Intermediate tensors count too: attention has small inputs, but a large matrix of scores.
     """
     inputs, case = prepared.spec.inputs, prepared.case
-    if (work := inputs.work(case)) > _MAX_WORK_FASTER_ON_CPU:
+    work, signature = inputs.work(case), inputs.signature(case)
+    sizes = signature.sizes_of(case)
+    if loop_ops := sum(term.evaluate(sizes) for term in signature.loop_steps):
+        return work <= max(_MAX_WORK_FASTER_ON_CPU, loop_ops * _MAX_WORK_PER_LOOP_OP)
+    if work > _MAX_WORK_FASTER_ON_CPU:
         return False
-    longest = max(inputs.signature(case).sizes_of(case).values(), default=1)
+    longest = max(sizes.values(), default=1)
     if not prepared.adapter.on_gpu or work * longest <= _MAX_WORK_FASTER_ON_CPU:
-        return True
-    if inputs.signature(case).loop_steps:  # it has many steps, which are small
         return True
     count = count_on_meta(lambda: prepared.reference(prepared.tensors(META)))
     return not count or count.peak <= _MAX_WORK_FASTER_ON_CPU
