@@ -202,3 +202,20 @@ def test_a_reference_with_a_loop_gets_sizes_that_it_can_bear_and_equal_lengths()
     assert all(x[0] == gates[0] for x, gates in shapes)
     *usual, long, longest = sorted(x[0] for x, _ in shapes)
     assert (max(usual), long, longest) == (257, 1025, 2049)
+
+
+@pytest.mark.parametrize(("key_of", "status"), [(id, "pass"), (torch.Tensor.data_ptr, "fault")])
+def test_offsets_may_be_cached_by_their_object_but_not_by_their_address(key_of, status):
+    def sums(x, ends):
+        return torch.stack([x[start:end].sum() for start, end in itertools.pairwise(ends)])
+
+    def caching(x, offsets):
+        return sums(x, cache.setdefault(key_of(offsets), (offsets, offsets.tolist()))[1])
+
+    def make(T, dtype):
+        return torch.randn(T, dtype=dtype), structures.offsets(4, total=T)
+
+    cache = {}
+    op = Op("sums", lambda x, offsets: sums(x, offsets.tolist()), make=make, dtypes=["float32"])
+    case = op.inputs.with_sizes(op.inputs.signatures[0].case(), {"T": 67})
+    assert judge(FunctionUnderTest(op, caching, adapter_for("cpu")), case).status == status

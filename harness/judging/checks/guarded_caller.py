@@ -130,6 +130,11 @@ class GuardedCaller:
         self, poison: Poison, values: Sequence[torch.Tensor], generator: Any = None
     ) -> CallReport:
         """Call the function on `values`, and check everything but the values of its results."""
+        # Libraries cache what they work out from offsets by the tensor object, as a model passes
+        # the same one to each layer. So new offsets come in a new object, at the old address.
+        for guarded in self._inputs:
+            if guarded.tensor.dtype in (torch.int32, torch.int64):
+                guarded.tensor = guarded.tensor.detach()
         prepared, tensors = self._prepared, self.tensors
         returned, allocations = self.run(poison, values, generator)
         ran_custom_kernel = self._triton_launches > 0 or allocations.saw_a_kernel(
