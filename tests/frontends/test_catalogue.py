@@ -18,6 +18,7 @@ from harness.frontends.loading import load_specs
 from harness.inputs.generator.fixed import fixed_cases
 from harness.inputs.traits import traits_of
 from harness.judging.contract import Contract
+from harness.model.case import Case
 from harness.model.errors import HarnessError
 from harness.runs.explaining.explain import Explainer
 from harness.store.folder import runs_in
@@ -290,3 +291,9 @@ def test_an_audit_that_is_interrupted_keeps_its_findings_and_resumes_as_briefly(
     assert sum(bool(finding.repro) for finding in run.header.findings) == 3
     assert len(project.json("resume")["faults"]) == 13
     assert all(briefly)
+
+
+def test_the_rules_about_undefined_calls_can_be_asked_of_every_overload():
+    examples = [Case.from_json(x) for each in catalogue.index().examples.values() for x in each]
+    undefined = {case.op for case in examples if families.is_undefined(case)}
+    assert "aten::repeat_interleave.Tensor" in {case.op for case in examples} - undefined

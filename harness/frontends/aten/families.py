@@ -172,7 +172,8 @@ def is_undefined(case: Case) -> bool:
 def _scales_agree(case: Case) -> bool:
     """Return whether an interpolation's scales give its output size, if the case has both."""
     scales = [value for name, _, value in leaves_of(case) if name.startswith("scales")]
-    triples = zip(scales, case.shape[2:], case.arg("output_size", ()), strict=False)
+    output_sizes = case.arg("output_size") if scales else None
+    triples = zip(scales, case.shape[2:], output_sizes or (), strict=False)
     return all(int(size * scale) == output_size for scale, size, output_size in triples)
 
 
