@@ -25,11 +25,18 @@ MATMUL = SPECS["square_matmul"]
 
 
 def verdict(spec, function, dtype="float32", precision=(), values="normal", **sizes):
-    """Return the outcome of `function` on one case of `spec` with these sizes."""
+    """Return the outcome of `function` on one case of `spec` with these sizes.
+
+    Asking only for the verdict, which runs fewer shadows, must give the same one.
+    """
     case = spec.inputs.signatures[0].case(dtype, sizes).replace(values=values)
-    return judge(
-        FunctionUnderTest(spec, function, adapter_for("cpu"), Tolerance(1.0, precision)), case
+    tolerances = (Tolerance(1.0, precision, verdict_only=only) for only in (False, True))
+    full, quick = (
+        judge(FunctionUnderTest(spec, function, adapter_for("cpu"), each), case)
+        for each in tolerances
     )
+    assert (quick.status, quick.faults) == (full.status, full.faults)
+    return full
 
 
 def quick_outcomes(spec, function):

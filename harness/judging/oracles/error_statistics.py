@@ -4,6 +4,7 @@ The reference is the PyTorch code that defines an op. A "shadow" is one replay o
 noise that imitates rounding, and the bound is the error that is allowed in each element.
 """
 
+import functools
 import math
 
 import torch
@@ -13,7 +14,7 @@ from .bound import MIN_BIAS_SAMPLE, bias_sample, signed_errors, ulp
 from .noise import finite
 
 RMS_MULTIPLE = 6.0  # the bound, in RMS errors
-_MIN_BIAS_LIMIT = 0.25  # in ulps
+MIN_BIAS_LIMIT = 0.25  # in ulps
 
 
 def distances(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -36,10 +37,14 @@ class ErrorStatistics:
         self._scale = finite(self._wide).abs_().clamp_(min=1e-140)
         self._squares = torch.zeros_like(self._wide)
         self._largest = torch.zeros_like(self._wide)
-        is_half = dtype.is_floating_point and dtype.itemsize == 2
-        tests_bias = is_half and exact.numel() >= MIN_BIAS_SAMPLE
-        self._bias_indices = bias_sample(exact, dtype) if tests_bias else None
-        self._bias_samples: list[torch.Tensor] = []  # each shadow's values at those indices
+        self._bias_samples: list[torch.Tensor] = []  # each shadow's values at `_bias_indices`
+
+    @functools.cached_property
+    def _bias_indices(self) -> torch.Tensor | None:
+        """The flat indices at which a rounding bias is looked for, or None if it is not."""
+        is_half = self.dtype.is_floating_point and self.dtype.itemsize == 2
+        tests_bias = is_half and self.exact.numel() >= MIN_BIAS_SAMPLE
+        return bias_sample(self.exact, self.dtype) if tests_bias else None
 
     def add(self, shadow: torch.Tensor) -> None:
         """Add one shadow's errors to the statistics.
@@ -80,4 +85,4 @@ class ErrorStatistics:
         exact = self.exact.take(self._bias_indices)
         biases = signed_errors(torch.stack(self._bias_samples), exact, self.dtype).mean(-1)
         rms = math.sqrt(biases.square().mean())
-        return max(_MIN_BIAS_LIMIT, RMS_MULTIPLE * rms)
+        return max(MIN_BIAS_LIMIT, RMS_MULTIPLE * rms)

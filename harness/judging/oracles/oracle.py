@@ -37,6 +37,9 @@ class Tolerance:
     # For each named size that it restricts, the only values that it supports.
     sizes: tuple[tuple[str, tuple[int, ...]], ...] = ()
     is_strict: bool = False  # a result outside the bound is wrong, whatever algorithm gave it
+    # True if only the verdict is wanted. It is the same, and comes sooner, but the error ratio of a
+    # result that passes may then be several times too high.
+    verdict_only: bool = False
 
 
 @dataclass
@@ -71,6 +74,11 @@ class Piece:
     """What is expected of a slice of each result. A large call is judged piece by piece."""
 
     expected: Mapping[str, Expected]
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether `expected` is still tighter than the bound, so that it can only show a pass."""
+        return False
 
     def refine(self, worst: float) -> bool:
         """Improve the estimate of the bound, if that may let a failing result pass.

@@ -25,7 +25,7 @@ from .bound import (
     bools_as_bytes,
 )
 from .closeness import Leeway, is_scaled
-from .error_statistics import ErrorStatistics, distances
+from .error_statistics import MIN_BIAS_LIMIT, ErrorStatistics, distances
 from .noise import Noise, finite
 from .oracle import Piece, Results, Tolerance
 from .replay import Replayer
@@ -99,7 +99,17 @@ class ShadowPiece(Piece):
             self._replayer, exact.results, tolerance, draws, gradients or {}
         )
         self._count = 0
-        self._add_shadows(_INITIAL_SHADOWS)
+        # Only shadows show which values are unspecified, and a match of those is no pass.
+        can_wait = tolerance.verdict_only and not self.analysis.may_leave_values_unspecified
+        self._add_shadows(0 if can_wait else _INITIAL_SHADOWS)
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether some of the first shadows have not been run.
+
+        Their errors count as 0 so far, so a result that passes now would pass with them too.
+        """
+        return self._count < _INITIAL_SHADOWS
 
     def refine(self, worst: float) -> bool:
         """Widen or re-estimate the bound if the `worst` error ratio is above 1.
@@ -110,6 +120,9 @@ class ShadowPiece(Piece):
         """
         if worst <= 1:
             return False
+        if self.is_provisional:
+            self._add_shadows(_INITIAL_SHADOWS - self._count if self._count else 1)
+            return True
         enough = _SHADOWS_IF_MARGINAL if worst < _MARGINAL_RATIO else _SHADOWS_BEFORE_FAULT
         if self.analysis.is_smooth and _FAR_OUTSIDE_RATIO < worst < math.inf:
             enough = _INITIAL_SHADOWS
@@ -203,27 +216,29 @@ class ShadowPiece(Piece):
             self._results[name],
             self.analysis,
         )
+        bias_limit = MIN_BIAS_LIMIT if self.is_provisional else statistics.bias_limit()
+        count = max(self._count, _INITIAL_SHADOWS)
         fields: dict[str, Any] = {
             "piece": self._slices.get(name, ()),
             "columns": (statistics.exact.dim() - 1,),
             "graded": steps.is_float(statistics.dtype),
-            "bias_limit": statistics.bias_limit() * self._scale,
+            "bias_limit": bias_limit * self._scale,
         }
         if (selection := analysis.selections.get(tensor_id)) and statistics.exact.numel():
-            fields |= self._index_fields(selection)
+            fields |= self._index_fields(selection, count)
         for step in self._candidates:
             if step.outputs[0] == tensor_id and step.argument("sorted") is False:
                 fields |= {"unordered": True, "dim": step.argument("dim") % statistics.exact.dim()}
-        allowed = statistics.allowed(self._count, self._is_rounded(name)) * self._scale
+        allowed = statistics.allowed(count, self._is_rounded(name)) * self._scale
         if (moved := (self._moved_by_ties or {}).get(name)) is not None and "table" not in fields:
             widest = _TIE_MARGIN * float(finite(moved).max()) if moved.numel() else 0.0
             allowed = (allowed + moved) + (moved > allowed) * widest
         return Expected(statistics.exact, allowed, **fields)
 
-    def _index_fields(self, selection: Step) -> dict[str, Any]:
+    def _index_fields(self, selection: Step, count: int) -> dict[str, Any]:
         """Return the fields of `Expected` that accept any valid indices from this selection."""
         statistics, dim = self._candidates[selection], selection.argument("dim")
-        table, margin = statistics.exact, statistics.allowed(self._count, False) * self._scale
+        table, margin = statistics.exact, statistics.allowed(count, False) * self._scale
         if dim is None:
             table, margin, dim = table.reshape(-1), margin.reshape(-1), 0
         return {

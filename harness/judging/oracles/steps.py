@@ -179,6 +179,15 @@ class TraceAnalysis:
     def has_product(self) -> bool:
         return any(step.name in PRODUCTS for step in self.sums)
 
+    @property
+    def may_leave_values_unspecified(self) -> bool:
+        """Whether a step may give values that are anything, as `empty` or NaN cast to int does."""
+        return any(
+            step.name in (*UNWRITTEN, *SCATTERS, "mode")
+            or (step.name in CASTS and kind is StepKind.DISCRETE)
+            for step, kind in self.kinds.items()
+        )
+
     @functools.cached_property
     def is_smooth(self) -> bool:
         """Whether no step has a threshold, at which a small error can make a large change."""

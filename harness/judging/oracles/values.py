@@ -110,7 +110,7 @@ class ValueOracle:
         """
         reference, tallies = self._run_reference(), [Tally(0.0, 0.0) for _ in calls]
         for piece in self._cached_pieces():
-            ratios = _refined_ratios([*calls, reference] if reference else calls, piece)
+            ratios = _refined_ratios(calls, reference, piece)
             for results, call_ratios, tally in zip(calls, ratios, tallies, strict=False):
                 for name, result_ratios in call_ratios.items():
                     expected = piece.expected[name]
@@ -118,7 +118,7 @@ class ValueOracle:
                     if result_ratios.max().isinf():
                         expected = self._allowing_non_finite(piece, name, actual)
                         result_ratios = error_ratios(actual, expected)
-                    wrong = _is_wrong(actual, expected, result_ratios)
+                    wrong = not piece.is_provisional and _is_wrong(actual, expected, result_ratios)
                     if reference:
                         worst = float(ratios[-1][name].max())
                         tally.reference_ratio = max(tally.reference_ratio or 0.0, worst)
@@ -185,8 +185,14 @@ def _slice(results: Results, name: str, expected: Expected) -> torch.Tensor:
     return as_tensor(results[name])[expected.piece].to(expected.values.device)
 
 
-def _refined_ratios(calls: Sequence[Results], piece: Piece) -> list[dict[str, torch.Tensor]]:
-    """Return each call's error ratios by result, once refining the bound would help no further."""
+def _refined_ratios(
+    calls: Sequence[Results], reference: Results | None, piece: Piece
+) -> list[dict[str, torch.Tensor]]:
+    """Return each call's error ratios by result, and then those of the `reference`, if it is given.
+
+    The bound is first refined until that would help no further. It stays provisional only if every
+    call passes.
+    """
     while True:
         ratios = [
             {
@@ -194,11 +200,22 @@ def _refined_ratios(calls: Sequence[Results], piece: Piece) -> list[dict[str, to
                 for name, expected in piece.expected.items()
                 if expected.values.numel()
             }
-            for results in calls
+            for results in ([*calls, reference] if reference else calls)
         ]
-        worst = max((float(x.max()) for call in ratios for x in call.values()), default=0.0)
+        deciding = ratios[: len(calls)] if piece.is_provisional else ratios
+        worst = max((float(x.max()) for call in deciding for x in call.values()), default=0.0)
+        if worst <= 1 and piece.is_provisional and _any_is_biased(calls, piece):
+            worst = math.inf
         if not piece.refine(worst):
             return ratios
+
+
+def _any_is_biased(calls: Sequence[Results], piece: Piece) -> bool:
+    return any(
+        describe_bias(_slice(results, name, expected), expected)
+        for results in calls
+        for name, expected in piece.expected.items()
+    )
 
 
 def _is_wrong(actual: torch.Tensor, expected: Expected, ratios: torch.Tensor) -> bool:

@@ -143,7 +143,10 @@ def judge_call(
 
         def outcome_of(tried: Case) -> Outcome:
             prepared = prepare_case(spec, tried, adapter)
-            outcome = judge(dataclasses.replace(under_test, shared=prepared), tried)
+            quick = dataclasses.replace(tolerance, verdict_only=True)
+            outcome = judge(
+                dataclasses.replace(under_test, tolerance=quick, shared=prepared), tried
+            )
             if outcome.status in JUDGED:
                 _refuse_results_that_cannot_be_compared(prepared)
             return declarations.apply(tried, outcome)

@@ -9,6 +9,7 @@ A call's error ratio is its worst error divided by the bound on that error. The 
 margin are those that pass with the highest ratios.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -36,7 +37,7 @@ from ..planning.supports import parse_supports
 from ..workloads.capture import Capture, LoggedCall
 
 # Calls of each priority are judged until this share of the budget is spent.
-_BUDGET_SHARES = (math.inf, 1.0, 0.8, 0.4, 0.25)
+_BUDGET_SHARES = (math.inf, 1.0, 0.8, 0.2, 0.15)
 _EARLIER_SHARE = 0.5  # a further share, for calls that came before the first wrong one
 _REPLAY_SHARE = 0.5  # a further share, for the calls that are made again
 _MARGIN_SHARE = 0.1  # a further share, for the calls that seem nearest to their bounds
@@ -61,6 +62,11 @@ def passing_error_ratio(outcome: Outcome) -> float:
     """Return the worst error as a share of the bound, or 0 unless the call is plainly within it."""
     is_plain = outcome.status == Status.PASS and not (outcome.flags or outcome.faults)
     return (outcome.error_ratio or 0.0) if is_plain else 0.0
+
+
+def has_only_a_verdict(call: LoggedCall) -> bool:
+    """Return whether the call is judged in the quick way, which overstates its error ratio."""
+    return call.priority > Priority.NEW_SIGNATURE
 
 
 class CallJudge:
@@ -244,6 +250,8 @@ class CallJudge:
         results = call.results and str(Path(plan.captured or "", "spool", call.results))
 
         def judged(tolerance: Tolerance) -> Outcome:
+            if has_only_a_verdict(call) and not runs_all_shadows:
+                tolerance = dataclasses.replace(tolerance, verdict_only=True)
             request = JudgeRecorded(case, tolerance, results, tuple(call.shared), runs_all_shadows)
             try:
                 outcome = worker.ask(request, plan.settings.timeout, budget_s=self._budget_s)

@@ -4,6 +4,7 @@ A call's *signature* is its op, shapes, strides, dtypes and options. The *index*
 that are kept, with an `Entry` for each.
 """
 
+import dataclasses
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from ...model.faults import JUDGED, Status
 from ...model.record import Measure
 from ..executing.job import Job
 from ..workloads.capture import Capture, LoggedCall, LoggedSignature
-from .program_calls import CaseVerdict
+from .program_calls import CaseVerdict, has_only_a_verdict
 
 
 def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[CaseVerdict]) -> None:
@@ -42,6 +43,8 @@ def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[CaseVerd
     ):
         is_as_made = case in job.plan.call_counts and call.key in entries
         count = entries[call.key].calls if is_as_made else None
+        if has_only_a_verdict(call) and outcome.status == Status.PASS:
+            outcome = dataclasses.replace(outcome, error_ratio=None, aten_error_ratio=None)
         job.journal.record(Measure.ACCURACY, impl, case, outcome, count=count)
     assert job.plan.captured
     _keep_only(job.plan.captured, list(entries.values()))

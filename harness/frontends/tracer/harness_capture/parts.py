@@ -270,7 +270,12 @@ def positions(length: int, kept: int, unusual: Sequence[int]) -> np.ndarray:
 
     They include both ends and some of the positions of `unusual` values.
     """
-    ends = [position for step in range(kept // 4) for position in (length - 1 - step, step)]
-    spread = np.linspace(0, length - 1, kept - len(ends)).astype(int).tolist()
-    chosen = dict.fromkeys([length - 1, *unusual[: kept // 2], 0, *ends, *spread, *range(kept)])
-    return np.sort(list(chosen)[:kept])
+    is_chosen, missing = np.zeros(length, bool), kept
+    steps = np.arange(kept // 4)
+    ends = np.stack([length - 1 - steps, steps], 1).ravel()
+    spread = np.linspace(0, length - 1, kept - len(ends)).astype(int)
+    firsts = np.array([*dict.fromkeys([length - 1, *unusual[: kept // 2], 0])])
+    for candidates in (firsts, ends, spread, np.arange(kept)):
+        new = candidates[~is_chosen[candidates]][:missing]
+        is_chosen[new], missing = True, missing - len(new)
+    return np.flatnonzero(is_chosen)
