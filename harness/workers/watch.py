@@ -165,7 +165,8 @@ class Watch:
             fault = Fault(Kind.CRASH, f"the process dies of {signal.Signals(-status).name}")
         outcome, reason = failed(fault.kind, fault.actual), f"in the reference, {fault.actual}"
         if self._phase is Phase.IMPLEMENTATION:
-            return WorkerLostError(outcome)
+            # The memory may have been taken by another process, so a kill gets a second try.
+            return WorkerLostError(outcome, is_certain=status != -signal.SIGKILL)
         in_reference = self._phase is not Phase.HARNESS
         if status == -signal.SIGKILL and self._phase is not Phase.SMALL_REFERENCE:
             outcome = skipped(Obstacle.MEMORY, f"{NO_ROOM}: {reason}")

@@ -297,3 +297,11 @@ def test_the_rules_about_undefined_calls_can_be_asked_of_every_overload():
     examples = [Case.from_json(x) for each in catalogue.index().examples.values() for x in each]
     undefined = {case.op for case in examples if families.is_undefined(case)}
     assert "aten::repeat_interleave.Tensor" in {case.op for case in examples} - undefined
+
+
+def test_choosing_large_sizes_allocates_no_result_of_a_small_input():
+    inputs = AtenOp("aten::upsample_nearest2d_backward").inputs
+    case = next(case for case in fixed_cases(inputs) if case.arg("output_size"))
+    huge = case.with_args(output_size=(2**20, 2**20), scales_h=None, scales_w=None)
+    grad_output, *_ = inputs.call(huge.replace(invariant="large_sizes")).tensors
+    assert grad_output.shape[2:] == (2**20, 2**20)
