@@ -140,9 +140,9 @@ class Signature:
                 sizes[size.name] = size.nearest(minimum)
         for dim, needed in self._minimum_dims(sizes):
             for size in (self.size_named[name] for name in dim.names):
-                growth_per_unit = dim.evaluate({**sizes, size.name: 1}) - dim.offset
+                growth_per_unit = dim.evaluate({**sizes, size.name: 1}) - dim.added(sizes)
                 if dim.evaluate(sizes) < needed and growth_per_unit > 0:
-                    enough = -((dim.offset - needed) // growth_per_unit)
+                    enough = -((dim.added(sizes) - needed) // growth_per_unit)
                     larger = [value for value in size.allowed if value >= enough]
                     sizes[size.name] = min(larger, default=size.nearest(enough))
         for size in self.sizes:
@@ -168,6 +168,8 @@ class Signature:
                 shape = tensor.shape(sizes)
                 distinct = shape[-1:] if tensor.distinct == Distinct.WITHIN_ROWS else shape
                 yield tensor.below, tensor.low + math.prod(distinct)
+            elif tensor.below and tensor.below.minus:
+                yield tensor.below, tensor.low + 1
 
     def tensors_of(self, case: Case) -> list[TensorParameter]:
         """Return the tensors that a case passes, which leaves out absent optional ones."""
@@ -265,7 +267,7 @@ class Signature:
             return tuple(kept if name == dropped else name for name in names)
 
         merged = self.with_dims_changed(
-            lambda dim: dataclasses.replace(dim, names=renamed(dim.names))
+            lambda dim: dataclasses.replace(dim, names=renamed(dim.names), minus=renamed((dim.minus,))[0])
         )
         sizes = tuple(
             dataclasses.replace(size, at_least=renamed(size.at_least))

@@ -12,18 +12,32 @@ class Dim:
     """A dim of a tensor: a product of named sizes and a factor, plus an offset.
 
     For example, `Dim(("H", "G"))` is `H*G`, `Dim(("B",), 1, 1)` is `B+1`, and `Dim((), 16)` is 16.
+    The range of an integer tensor may also subtract a size: T rows that are written into a cache of
+    S rows may start anywhere below `S-T+1`, which is `Dim(("S",), 1, 1, minus="T")`.
     """
 
     names: tuple[str, ...] = ()
     factor: int = 1
     offset: int = 0
+    minus: str = ""
+
+    @property
+    def depends_on(self) -> tuple[str, ...]:
+        """Return the names of all the sizes in the formula."""
+        return (*self.names, self.minus) if self.minus else self.names
+
+    def added(self, sizes: Sizes) -> int:
+        """Return what is added to the product."""
+        return self.offset - (sizes[self.minus] if self.minus else 0)
 
     def evaluate(self, sizes: Sizes) -> int:
-        return math.prod(sizes[name] for name in self.names) * self.factor + self.offset
+        return math.prod(sizes[name] for name in self.names) * self.factor + self.added(sizes)
 
     def __str__(self) -> str:
         factors = [str(self.factor)] if self.factor != 1 or not self.names else []
-        return "*".join([*factors, *self.names]) + (f"{self.offset:+}" if self.offset else "")
+        minus = f"-{self.minus}" if self.minus else ""
+        offset = f"{self.offset:+}" if self.offset else ""
+        return "*".join([*factors, *self.names]) + minus + offset
 
 
 @dataclass(frozen=True)

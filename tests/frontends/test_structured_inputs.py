@@ -94,6 +94,79 @@ def test_a_length_stays_inside_its_tensor_although_a_window_could_hang_over_the_
         assert (lengths <= x.shape[1]).all(), case.id
 
 
+def write_slots(keys, values, key_cache, value_cache, slots):
+    page, place = slots // key_cache.shape[1], slots % key_cache.shape[1]
+    key_cache[page, place], value_cache[page, place] = keys, values
+
+
+def copy_pages(caches, pairs):
+    for (source, target), cache in itertools.product(pairs.tolist(), caches):
+        cache[target] = cache[source]
+
+
+def append(cache, new, starts):
+    for row, start in enumerate(starts.tolist()):
+        cache[row, start : start + new.shape[1]] = new[row]
+
+
+def add_positions(x, table, starts):
+    return x + table[starts[:, None] + torch.arange(x.shape[1])]
+
+
+def scale_by_expert(x, scales, ids):
+    result = torch.zeros_like(x)
+    for expert, scale in enumerate(scales):
+        (tokens,) = torch.where(ids == expert)
+        result[tokens] = x[tokens] * scale
+    return result
+
+
+def packed_cumsum(x, offsets):
+    return torch.cat([x[:, a:b].cumsum(1) for a, b in itertools.pairwise(offsets.tolist())], 1)
+
+
+@pytest.mark.parametrize(
+    ("reference", "shapes", "integers", "is_valid"),
+    [
+        (
+            write_slots,
+            [(3, 2), (3, 2), (5, 4, 2), (5, 4, 2)],
+            [17, 2, 9],
+            lambda k, v, k_cache, v_cache, slots: k_cache.shape == v_cache.shape,
+        ),
+        (
+            lambda a, b, pairs: copy_pages([a, b], pairs),
+            [(9, 4), (9, 4)],
+            [[0, 4], [2, 7], [5, 8]],
+            lambda a, b, pairs: a.shape == b.shape and is_distinct(pairs) and (pairs >= 0).all(),
+        ),
+        (
+            append,
+            [(3, 20), (3, 4)],
+            [5, 12, 7],
+            lambda cache, new, starts: (
+                len(cache) == len(new) and (starts + new.shape[1] <= cache.shape[1]).all()
+            ),
+        ),
+        (
+            add_positions,
+            [(2, 6), (30,)],
+            [3, 17],
+            lambda x, table, starts: ((starts >= 0) & (starts + x.shape[1] <= len(table))).all(),
+        ),
+        (scale_by_expert, [(7,), (3,)], [0, 2, 2, 1, 0, 1, 2], lambda x, _, ids: len(x) == len(ids)),
+        (packed_cumsum, [(1, 20)], [0, 3, 11, 20], lambda x, offsets: len(x) == 1),
+    ],
+)
+def test_every_case_is_a_call_that_a_kernel_takes(reference, shapes, integers, is_valid):
+    example = (*map(torch.randn, shapes), torch.tensor(integers))
+    op = Op("op", reference, example=example, dtypes=["float32"])
+    assert not op.inputs.describe()["notes"]
+    for case in cases_of(op):
+        if op.inputs.elements(case) < 2**12:
+            assert is_valid(*op.inputs.make_tensors(case, CPU)), case.id
+
+
 def test_plain_integers_cover_their_dtype():
     op = Op("halve", lambda x: x // 2, example=(torch.randint(1, 9, (4, 6), dtype=torch.int32),))
     assert first_failure(op, lambda x: x.div(2, rounding_mode="trunc"))

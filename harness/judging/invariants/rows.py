@@ -212,7 +212,7 @@ def _try_cutting_along(spec: Spec, case: Case, size: str, is_padding: bool) -> R
     The reference is tried on a small version of the case, whole and in parts.
     """
     inputs, signature = spec.inputs, spec.inputs.signature(case)
-    if any(tensor.below and size in tensor.below.names for tensor in signature.tensors):
+    if any(tensor.below and size in tensor.below.depends_on for tensor in signature.tensors):
         return None  # indices would point past the rows that are kept
     tokens = next(filter(None, (_total_split_by(tensor, size) for tensor in signature.tensors)), "")
     wanted = {size: _ROWS, tokens: _ROWS * _TOKENS_PER_ROW} if tokens else {size: _ROWS}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from ...inputs.op_inputs import OpInputs
 from ...inputs.traits import Topic, needs
-from ...model.case import Case
+from ...model.case import GRADIENT, Case
 from ...model.faults import Fault, Outcome
 from .findings import Cause
 
@@ -38,6 +38,10 @@ def _smallest_failing_sizes(
         case, fault = smaller, new
         return True
 
+    if case.scenario == GRADIENT and seconds:  # the forward pass alone may show the fault
+        forward = case.replace(scenario="")
+        if forward_fault := judge(forward).fault(fault.kind):
+            case, fault = forward, forward_fault
     sizes = inputs.signature(case).sizes_of(case)
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         values = inputs.smaller_sizes(case, name)

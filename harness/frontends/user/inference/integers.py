@@ -49,6 +49,8 @@ class IntegerDomainFinder:
         too_large = min(out_of_range, _HUGE_LENGTH) if is_length_or_label else out_of_range
         if self._accepts_value(first) and not self._accepts_value(too_large):
             end = self._end_of_range(self._accepts_value, first, out_of_range)
+            if end.minus:
+                return self._set_starts(end, first)
             if end.offset == 1 and is_length_or_label:  # it may equal a size, which no index may
                 return self._set_lengths(Dim(end.names, end.factor))
             return self._set_indices(end, first)
@@ -78,6 +80,8 @@ class IntegerDomainFinder:
         start = 0 if affects_results(0) else 1
         if affects_results(start) and not affects_results(out_of_range // 2):
             end = self._end_of_range(affects_results, start, out_of_range)
+            if end.minus:
+                return self._set_starts(end, 0)
             if end.names and self._use & LENGTH_USES and Use.EQUALITY_TEST not in self._use:
                 # With a sliding window, a length a little past the tensor's end still changes the
                 # result. No kernel need take such a length, so lengths stop at the size itself.
@@ -120,6 +124,23 @@ class IntegerDomainFinder:
         are_start_end_pairs = stored.dim() > 1 and len(stored) > 1 and (stored.diff() >= 0).all()
         if are_start_end_pairs:
             self._change(is_sorted=True)
+        return True
+
+    def _set_starts(self, end: Dim, low: int) -> bool:
+        """Treat the tensor as the starts of windows, such as the positions of new tokens.
+
+        Return False if windows that are written could overlap, which leaves no one right result.
+        They cannot if the tensor that they lie in has a row for each.
+        """
+        draft = self._draft
+        needed = {*end.names, *(n for dim in draft.tensor(self._name).dims for n in dim.names)}
+        has_row_for_each = any(
+            needed <= {name for dim in tensor.dims for name in dim.names}
+            for tensor in draft.signature.tensors
+        )
+        if Use.WRITE_INDEX in self._use and not has_row_for_each:
+            return False
+        self._change(domain=Domain.INDICES, low=low, below=end)
         return True
 
     def _set_indices(self, end: Dim, low: int) -> bool:
@@ -169,7 +190,7 @@ class IntegerDomainFinder:
         wraps = (
             self._accepts_value(-end)
             and self._give_same_results(-1, end - 1)
-            and not self._give_same_results(-1, 0)
+            and not (self._give_same_results(-1, 0) and self._accepts_value(-end - 1))
         )
         checks_range = not (self._accepts_value(-end - 7) and self._accepts_value(end + 7))
 
@@ -229,7 +250,7 @@ class IntegerDomainFinder:
             after = draft.case(change).sizes
             before = draft.case({**after, size.name: sizes[size.name]}).sizes
             changes_alone = {**before, **change} == after != before
-            if changes_alone and is_inside(first, after) and end_at(after) != end_at(before):
+            if changes_alone and is_inside(first, after) and end_at(after) > end_at(before):
                 names.append(size.name)
                 size_changes.append((before, after))
         fixed = [s.name for s in draft.signature.sizes if len(s.allowed) == 1 and s.allowed[0] > 1]
@@ -239,7 +260,20 @@ class IntegerDomainFinder:
         product, (before, after) = Dim(tuple(names)), size_changes[0]
         growth = product.evaluate(after) - product.evaluate(before)
         factor = max((end_at(after) - end_at(before)) // growth, 1) if growth else 1
-        return Dim(product.names, factor, end - factor * product.evaluate(sizes))
+        found = Dim(product.names, factor, end - factor * product.evaluate(sizes))
+        return self._with_window_subtracted(found, end_at) if found.offset < 0 else found
+
+    def _with_window_subtracted(self, end: Dim, end_at: Callable[[Sizes], int]) -> Dim:
+        """Rewrite an end such as `S-4` as `S-T+1`, if it falls by as much as some size T grows."""
+        draft = self._draft
+        sizes, named = draft.case().sizes, draft.signature.size_named
+        roomy = draft.case({name: sizes[name] + 8 * named[name].step for name in end.names}).sizes
+        for size in (size for size in draft.signature.sizes if size.name not in end.names):
+            grown = draft.case({**roomy, size.name: roomy[size.name] + size.step}).sizes
+            rewritten = replace(end, offset=end.offset + sizes[size.name], minus=size.name)
+            if grown != roomy and all(end_at(at) == rewritten.evaluate(at) for at in (grown, roomy)):
+                return rewritten
+        return end
 
     def _value_in_example(self, dim: Dim) -> int:
         return dim.evaluate(self._draft.example_sizes)

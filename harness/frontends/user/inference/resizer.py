@@ -20,7 +20,7 @@ from ....model.errors import HarnessError
 from ..example import Example
 from .draft import are_equal
 from .partitions import Partition, placeholder
-from .uses import Use, uses_of
+from .uses import ADDRESSING_USES, Use, uses_of
 
 # The index of a leaf and one of its dims. With None as the dim, it is the leaf itself if that is an
 # integer, or the total that it adds up to if it is a tensor of offsets or counts.
@@ -55,6 +55,8 @@ class ExampleResizer:
         except Exception as error:
             raise HarnessError("on its example, its reference raises") from error
         self.partitions: Mapping[int, Partition] = {}
+        self._has_addressing = any(use & ADDRESSING_USES for use in self.uses.values())
+        self._changed_in_place: set[int] = set()  # the leaves that a call has been seen to change
 
     def restart(self, partitions: Mapping[int, Partition]) -> bool:
         """Forget all answers, and treat these tensors as offsets or counts from now on.
@@ -64,7 +66,7 @@ class ExampleResizer:
         """
         self.partitions = partitions
         self._results: dict[frozenset[tuple[Axis, int]], list[torch.Tensor] | Exception] = {}
-        self._is_read: dict[tuple[frozenset[tuple[Axis, int]], Axis], bool] = {}
+        self._is_read: dict[tuple[frozenset[tuple[Axis, int]], Axis, int], bool] = {}
         elements = sum(self._leaves[index].numel() for index in self._example.tensor_indices)
         # Integers are 0 or 1 if the reference allows, so that their range limits no size.
         meta_attempts = [(True, True)] if elements > _MAX_CPU_ELEMENTS and not partitions else []
@@ -93,10 +95,12 @@ class ExampleResizer:
         such tensors of the same shape must be resized together.
         """
         sizes, dims = dict.fromkeys(axes, size), [axis for axis in axes if axis[1] is not None]
-        if not dims or not self.accepts((axes, size)):
+        if not dims or self._separates_caches(dims) or not self.accepts((axes, size)):
             return False
         if self._uses_meta:
             return True
+        if self._has_addressing and any(self._ignores_added_slices(sizes, axis) for axis in dims):
+            return False
         shapes = [_shapes(self._results_with(some)) for some in ({}, sizes)]
         totals = [partition.total for partition in self.partitions.values()]
         if shapes[0] != shapes[1] and self._size_of(dims[0]) not in totals:
@@ -137,25 +141,62 @@ class ExampleResizer:
     def _size_of(self, axis: Axis) -> int:
         return self._leaves[axis[0]].shape[axis[1]]
 
+    def _separates_caches(self, axes: Sequence[Axis]) -> bool:
+        """Return whether resizing these axes gives another shape to one of several equal caches.
+
+        A cache is a tensor that is changed in place where integers say. A kernel uses one offset
+        for the caches of keys and of values, although its reference indexes each by itself.
+        """
+        caches = self._changed_in_place if self._has_addressing else set()
+        alike = (other for axis in axes if axis[0] in caches for other in self.same_shape_axes(axis))
+        return any(other[0] in caches and other not in axes for other in alike)
+
+    def _ignores_added_slices(self, sizes: AxisSizes, axis: Axis) -> bool:
+        """Return whether a dim is used to its end in the example, yet not past that once it grows.
+
+        For example, `x[torch.where(ids == expert)[0]]` tolerates an `x` with more rows than `ids`.
+        """
+        end = self._size_of(axis)
+        return (
+            sizes[axis] > end
+            and not self._uses_slices_from(sizes, axis, end)
+            and self._uses_slices_from({}, axis, end - 1)
+        )
+
+    def _uses_slices_from(self, sizes: AxisSizes, axis: Axis, start: int) -> bool:
+        """Return whether the reference reads a dim from `start` on, or writes there in a cache."""
+        index, dim = axis
+        if index not in self._changed_in_place:
+            return self._reads_slices_from(sizes, axis, start)
+        leaves = self._leaves_with(sizes)
+        slices = leaves[index].movedim(dim, 0)[start:]
+        before = slices.clone()
+        self._run(leaves)
+        return not are_equal([before], [slices])
+
     def _reads_last_slice(self, sizes: AxisSizes, axis: Axis) -> bool:
         """Return whether the results depend on the last slice of a tensor along one dim."""
-        key = (frozenset(sizes.items()), axis)
+        return self._reads_slices_from(sizes, axis, -1)
+
+    def _reads_slices_from(self, sizes: AxisSizes, axis: Axis, start: int) -> bool:
+        """Return whether the results depend on a tensor's slices from `start` on along one dim."""
+        key = (frozenset(sizes.items()), axis, start)
         if key not in self._is_read:
             expected = self._results_with(sizes)
             changed = (
-                self._run(self._with_last_slice_changed(sizes, axis, value))
+                self._run(self._with_slices_changed(sizes, axis, start, value))
                 for value in (101, -101)
             )
             self._is_read[key] = not all(are_equal(expected, results) for results in changed)
         return self._is_read[key]
 
-    def _with_last_slice_changed(self, sizes: AxisSizes, axis: Axis, value: int) -> list[Any]:
-        """Return the leaves at these sizes, with the last slice along `axis` changed by `value`.
+    def _with_slices_changed(self, sizes: AxisSizes, axis: Axis, start: int, value: int) -> list[Any]:
+        """Return the leaves at these sizes, with the slices from `start` on changed by `value`.
 
         NaN is not used for this, since it would get through a mask that multiplies by 0.
         """
         leaves, (index, dim) = self._leaves_with(sizes), axis
-        end = leaves[index].select(dim, -1)
+        end = leaves[index].movedim(dim, 0)[start:]
         if end.is_floating_point():
             end.copy_(value * torch.linspace(0.5, 1, end.numel()).view(end.shape))
         else:
@@ -198,14 +239,14 @@ class ExampleResizer:
 
     def _run(self, leaves: list[Any]) -> list[torch.Tensor] | Exception:
         """Return a summary of each result and changed argument, or the reference's exception."""
-        tensors = [leaves[index] for index in self._example.tensor_indices]
-        versions = [tensor._version for tensor in tensors]
+        versions = {index: leaves[index]._version for index in self._example.tensor_indices}
         try:
             returned = self._call(leaves)
         except Exception as error:
             return error.with_traceback(None) if self._results else error  # frames hold tensors
-        changed = [x for x, version in zip(tensors, versions, strict=True) if x._version != version]
-        return [_summary(result) for result in (*tensors_in(returned), *changed)]
+        changed = {i: leaves[i] for i, version in versions.items() if leaves[i]._version != version}
+        self._changed_in_place.update(changed)
+        return [_summary(result) for result in (*tensors_in(returned), *changed.values())]
 
 
 def _merged(changes: Sequence[tuple[Sequence[Axis], int]]) -> dict[Axis, int]:

@@ -48,7 +48,8 @@ def infer_sizes(
     axes_by_value: dict[int, list[Axis]] = collections.defaultdict(list)
     for index in example.input_indices:
         for dim, size in enumerate(example.leaves[index].shape):
-            axes_by_value[size].append((index, dim))
+            if not _is_batch_of_packed_sequences(example, resizer, (index, dim)):
+                axes_by_value[size].append((index, dim))
     for index, partition in resizer.partitions.items():
         axes_by_value[partition.total].append((index, None))
     groups = [
@@ -72,6 +73,15 @@ def infer_sizes(
     _tie_unused_sizes(example, resizer, groups)
     _name_groups(example, groups + ones)
     return _dims_and_sizes(groups + ones)
+
+
+def _is_batch_of_packed_sequences(example: Example, resizer: ExampleResizer, axis: Axis) -> bool:
+    """Return whether this is the 1 in `[1, tokens, ...]`, where offsets split the tokens.
+
+    A reference may take several such batches with the same offsets, but kernels take only one.
+    """
+    shape, totals = example.leaves[axis[0]].shape, [p.total for p in resizer.partitions.values()]
+    return axis[1] == 0 and shape[0] == 1 and any(total in shape[1:] for total in totals)
 
 
 def _smallest_subsets(
