@@ -148,6 +148,15 @@ def test_a_quantiser_may_round_either_way_only_where_noise_reaches():
     assert verdict(op, lambda x: (x * 10 + 0.01).round().int(), M=64, N=64).faults
 
 
+def test_a_reference_may_clamp_a_count_that_depends_on_rounded_values():
+    def reference(x):
+        return x / (x.cumsum(-1) > 0.5).sum(-1, keepdim=True).clamp(min=1)
+
+    op = Op("f", reference, {"x": "M N"})
+    case = op.inputs.signatures[0].case()
+    assert judge(FunctionUnderTest(op, reference, adapter_for("cpu")), case).status == "pass"
+
+
 def test_the_flat_side_of_a_relu_allows_for_its_operands_noise():
     op = Op("f", lambda a, b: F.layer_norm(a @ b, b.shape[1:]).relu(), {"a": "M K", "b": "K N"})
 

@@ -211,7 +211,8 @@ class Replayer:
         needs_magnitudes = kind is StepKind.SUM and not noise
         magnitudes = sums.absolute_sums(step, args, kwargs) if needs_magnitudes else []
 
-        if step.name in steps.CLIPS and step.operands[0] in self.analysis.inexact_operands[step]:
+        clips_floats = step.name in steps.CLIPS and args[0].is_floating_point()
+        if clips_floats and step.operands[0] in self.analysis.inexact_operands[step]:
             results = self._call_clip(step, args, kwargs, noise)
         else:
             results = self._call_op(step, args, kwargs, noise)
