@@ -5,6 +5,7 @@ gates if it makes the command fail. A silent fault gives a wrong result with no 
 """
 
 import os
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -114,7 +115,8 @@ def show(findings: Sequence[Finding]) -> None:
         count = counted(len(not_gating), "finding")
         say(f"\nNot failing the check: {count}, which `--json` and `harness report` give in full.")
         for finding in not_gating if len(not_gating) <= _MAX_NOT_GATING else ():
-            detail = f"its error is up to {finding.size}" if finding.size else finding.actual[:100]
+            actual = textwrap.shorten(finding.actual, 140, placeholder=" ...")
+            detail = f"its error is up to {finding.size}" if finding.size else actual
             say(f"  {_title(finding)}: {detail}")
             if finding.kind is Kind.OFFSET_OVERFLOW:  # it is silent, so its line should be seen
                 say("\n".join(f"  {line}" for line in detail_lines(finding)))

@@ -217,7 +217,9 @@ class OpInputs:
         structured = [t for t in signature.tensors if t.total] if tensor.total else [tensor]
         dims = (dim for t in structured for dim in (*t.dims, t.total or t.below) if dim)
         sizes = signature.sizes_of(case)
-        return all(sizes[n] == signature.size_named[n].example for dim in dims for n in dim.depends_on)
+        return all(
+            sizes[n] == signature.size_named[n].example for dim in dims for n in dim.depends_on
+        )
 
     def ignored_indices(self, case: Case, tensor: TensorParameter) -> Sequence[int]:
         """Return the indices outside the tensor's range that have a meaning in this case."""

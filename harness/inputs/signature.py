@@ -267,7 +267,9 @@ class Signature:
             return tuple(kept if name == dropped else name for name in names)
 
         merged = self.with_dims_changed(
-            lambda dim: dataclasses.replace(dim, names=renamed(dim.names), minus=renamed((dim.minus,))[0])
+            lambda dim: dataclasses.replace(
+                dim, names=renamed(dim.names), minus=renamed((dim.minus,))[0]
+            )
         )
         sizes = tuple(
             dataclasses.replace(size, at_least=renamed(size.at_least))

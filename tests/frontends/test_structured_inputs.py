@@ -154,7 +154,12 @@ def packed_cumsum(x, offsets):
             [3, 17],
             lambda x, table, starts: ((starts >= 0) & (starts + x.shape[1] <= len(table))).all(),
         ),
-        (scale_by_expert, [(7,), (3,)], [0, 2, 2, 1, 0, 1, 2], lambda x, _, ids: len(x) == len(ids)),
+        (
+            scale_by_expert,
+            [(7,), (3,)],
+            [0, 2, 2, 1, 0, 1, 2],
+            lambda x, _, ids: len(x) == len(ids),
+        ),
         (packed_cumsum, [(1, 20)], [0, 3, 11, 20], lambda x, offsets: len(x) == 1),
     ],
 )

@@ -1,12 +1,16 @@
 """Each finding has a severity, one cause is one finding, and only what matters gates."""
 
 import pytest
+from msgspec.structs import replace
 
 from conftest import records_of
 from harness.frontends.loading import load_specs
-from harness.model.faults import Fault, Kind
+from harness.inputs.traits import needs
+from harness.model.case import GRADIENT, LARGE_SIZES
+from harness.model.faults import Fault, Kind, Place, outcome_of
 from harness.runs.explaining.findings import Cause
 from harness.runs.explaining.merging import merge_findings
+from harness.runs.explaining.onset import cause_at_smallest_sizes
 
 _SPEC = """
 import torch, harness
@@ -87,3 +91,25 @@ def test_a_lower_precision_explains_a_similar_error_in_a_longer_sum_but_no_large
     longer = finding(65537, relative_error=error)
     shorter = finding(200, relative_error=0.065, precision="half_accumulator")
     assert len(merge_findings([longer, shorter], specs)) == count
+
+
+@pytest.mark.parametrize(("values", "count"), [("offset", 1), ("nan", 2)])
+def test_a_cancellation_that_also_makes_nan_is_one_finding(values, count):
+    specs = load_specs()
+    inputs = specs["prod"].inputs
+
+    def finding(kind, values, *lines):
+        case, fault = specs["prod"].case((8,)).replace(values=values), Fault(kind, "")
+        found = Cause(case, fault, needs(inputs, case), {case: fault}).finding("", inputs, kind)
+        return replace(found, where=tuple(Place("norm.py", line, "", "", "") for line in lines))
+
+    wrong, nan = finding(Kind.WRONG_VALUE, "offset", 76), finding(Kind.NON_FINITE, values, 79, 76)
+    assert len(merge_findings([wrong, nan], specs)) == count
+
+
+def test_an_overflow_of_the_forward_pass_is_not_said_to_need_a_backward_pass():
+    spec = load_specs()["prod"]
+    case = spec.case((8,)).replace(scenario=GRADIENT, invariant=LARGE_SIZES)
+    fault = Fault(Kind.OFFSET_OVERFLOW, "")
+    cause = cause_at_smallest_sizes(spec.inputs, {case: fault}, lambda _: outcome_of([fault]), 5)
+    assert [need.text for need in cause.needs] == ["very large sizes"]

@@ -60,6 +60,16 @@ def _strided_tensors(inputs: OpInputs, finding: Finding) -> list[str]:
     return [trait.text for trait in traits if trait.topic is Topic.STRIDES]
 
 
+def _lose_the_same_digits(one: Finding, other: Finding) -> bool:
+    """Return whether both need large or tiny values, and one's first line is among the other's.
+
+    For example, a variance that cancels gives wrong values, and NaN once it is negative.
+    """
+    lines, others = ([(place.file, place.line) for place in f.where] for f in (one, other))
+    share_a_line = lines[0] in others or others[0] in lines
+    return share_a_line and one.cause == other.cause == Topic.MAGNITUDES
+
+
 def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
     """Return whether `new` reports the same bug as `kept`, which `_merge_order` puts first."""
     if kept.kind is Kind.OFFSET_OVERFLOW:  # on a GPU, a real huge case fails for it too
@@ -88,6 +98,10 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
         return True
     if not (kept.where and new.where):
         return False
+    if {kept.kind, new.kind} == {Kind.WRONG_VALUE, Kind.NON_FINITE} and _lose_the_same_digits(
+        kept, new
+    ):
+        return True
     kept_line, new_line = kept.where[0], new.where[0]
     if (kept_line.file, kept_line.line) != (new_line.file, new_line.line):
         return False

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 
 from ...inputs.op_inputs import OpInputs
 from ...inputs.traits import Topic, needs
-from ...model.case import GRADIENT, Case
+from ...model.case import Case
 from ...model.faults import Fault, Outcome
 from .findings import Cause
 
@@ -27,10 +27,9 @@ def _smallest_failing_sizes(
     """
     deadline = time.monotonic() + seconds
 
-    def try_size(name: str, value: int) -> bool:
-        """Set one size to `value`, and keep that case if it still fails. Return whether it does."""
+    def try_case(smaller: Case) -> bool:
+        """Keep this case in place of the current one if it still fails. Return whether it does."""
         nonlocal case, fault
-        smaller = inputs.with_sizes(case, {name: value})
         if time.monotonic() > deadline or smaller == case or not inputs.is_valid(smaller):
             return False
         if (new := judge(smaller).fault(fault.kind)) is None:
@@ -38,10 +37,13 @@ def _smallest_failing_sizes(
         case, fault = smaller, new
         return True
 
-    if case.scenario == GRADIENT and seconds:  # the forward pass alone may show the fault
-        forward = case.replace(scenario="")
-        if forward_fault := judge(forward).fault(fault.kind):
-            case, fault = forward, forward_fault
+    def try_size(name: str, value: int) -> bool:
+        return try_case(inputs.with_sizes(case, {name: value}))
+
+    # What is unusual about the final case is reported as needed, so it is first tried without.
+    try_case(case.replace(scenario=""))
+    for choice in inputs.signature(case).choices:
+        try_case(case.with_args(**{choice.name: choice.labels[0]}))
     sizes = inputs.signature(case).sizes_of(case)
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         values = inputs.smaller_sizes(case, name)

@@ -271,7 +271,9 @@ class IntegerDomainFinder:
         for size in (size for size in draft.signature.sizes if size.name not in end.names):
             grown = draft.case({**roomy, size.name: roomy[size.name] + size.step}).sizes
             rewritten = replace(end, offset=end.offset + sizes[size.name], minus=size.name)
-            if grown != roomy and all(end_at(at) == rewritten.evaluate(at) for at in (grown, roomy)):
+            if grown != roomy and all(
+                end_at(at) == rewritten.evaluate(at) for at in (grown, roomy)
+            ):
                 return rewritten
         return end
 

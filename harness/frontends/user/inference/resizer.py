@@ -148,7 +148,9 @@ class ExampleResizer:
         for the caches of keys and of values, although its reference indexes each by itself.
         """
         caches = self._changed_in_place if self._has_addressing else set()
-        alike = (other for axis in axes if axis[0] in caches for other in self.same_shape_axes(axis))
+        alike = (
+            other for axis in axes if axis[0] in caches for other in self.same_shape_axes(axis)
+        )
         return any(other[0] in caches and other not in axes for other in alike)
 
     def _ignores_added_slices(self, sizes: AxisSizes, axis: Axis) -> bool:
@@ -190,7 +192,9 @@ class ExampleResizer:
             self._is_read[key] = not all(are_equal(expected, results) for results in changed)
         return self._is_read[key]
 
-    def _with_slices_changed(self, sizes: AxisSizes, axis: Axis, start: int, value: int) -> list[Any]:
+    def _with_slices_changed(
+        self, sizes: AxisSizes, axis: Axis, start: int, value: int
+    ) -> list[Any]:
         """Return the leaves at these sizes, with the slices from `start` on changed by `value`.
 
         NaN is not used for this, since it would get through a mask that multiplies by 0.
