@@ -61,10 +61,8 @@ def judge_config(under_test: FunctionUnderTest, prepared: PreparedCase, config: 
     if not (changed := difference(first.results, other.results)):
         return Outcome(Status.PASS, reason="the same bits with another autotune config")
     texts = {use.kernel: text for use, text in first_configs.items()}
-    pairs = [
-        f"{use.kernel}({texts.get(use.kernel)}) and ({text})" for use, text in other_configs.items()
-    ]
-    tuned = {use.kernel for use in other_configs}
+    tuned = {u.kernel: text for u, text in other_configs.items() if text != texts.get(u.kernel)}
+    pairs = [f"{kernel}({texts.get(kernel)}) and ({text})" for kernel, text in tuned.items()]
     launch = next((each for each in other.launches if each.kernel in tuned and each.callers), None)
     why = "the autotuner of this launch may choose another config in each process"
     where = (place_of(launch.callers[0], why, is_host_code=True),) if launch else UNSET
