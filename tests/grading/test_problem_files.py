@@ -125,6 +125,17 @@ def test_offsets_and_indices_meet_the_constraints_of_a_definition_without_worklo
         assert indices.min() >= 0 and indices.max() < len(cache)
 
 
+def test_an_index_that_is_packed_with_a_weight_gets_both(tmp_path):
+    description = "Packed: high 16 bits = expert_idx, low 16 bits = bfloat16 weight."
+    inputs = {"topk_ids": {"shape": ["rows"], "dtype": "int32", "description": description}}
+    axes = {"rows": {"type": "var"}, "num_experts": {"type": "const", "value": 4}}
+    (write_definition(tmp_path) / "workload.jsonl").unlink()
+    spec = load(edit(tmp_path, axes=axes, inputs=inputs, outputs={}))
+    (packed,) = spec.inputs.make_tensors(spec.inputs.workload_cases[-1], CPU)
+    assert set((packed >> 16).tolist()) == {0, 1, 2, 3}
+    assert 0.4 < packed.short().view(torch.bfloat16).mean() < 0.6
+
+
 def test_flashinfers_workloads_are_found_in_their_own_tree(tmp_path):
     folder = write_definition(tmp_path / "definitions" / "norms")
     (folder / "workload.jsonl").unlink()

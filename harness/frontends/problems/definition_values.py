@@ -86,6 +86,7 @@ def generate(
         how: The workload's entry for the input, such as `{"type": "random"}`.
     """
     dtype, device = dtype_named(tensor["dtype"]), structure.device
+    description = (tensor.get("description") or "").lower()
     if tensor.get("shape") is None:
         if not dtype.is_floating_point:
             return False if dtype == torch.bool else 0
@@ -94,6 +95,9 @@ def generate(
         return torch.rand(shape, device=device) < 0.5
     if not dtype.is_floating_point:
         if (structured := structure.integers(name, shape)) is not None:
+            if "low 16 bits = bfloat16" in description:  # each index is packed with its weight
+                weights = torch.rand(shape, device="cpu").bfloat16()
+                structured = structured << 16 | weights.view(torch.int16)
             return structured.to(device, dtype)
         info = torch.iinfo(dtype)
         low, high = max(info.min, -1024), min(info.max + 1, 1024)
@@ -105,7 +109,6 @@ def generate(
         return normal.clamp(-2, 2).to(dtype)
     if how.get("type") != "random" and name in ("probs", "top_p"):
         return (normal.softmax(-1) if name == "probs" else normal.sigmoid()).to(dtype)
-    description = (tensor.get("description") or "").lower()
     return _floats(name, description, normal, dtype, varies).to(dtype)
 
 
