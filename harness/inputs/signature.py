@@ -135,7 +135,8 @@ class Signature:
         """Return the sizes, with those that depend on others changed to agree with them."""
         sizes = dict(sizes)
         for size in self.sizes:
-            minimum = max((sizes[name] for name in size.at_least), default=0)
+            multiples = [dim.evaluate(sizes) for dim in size.at_least_multiples]
+            minimum = max([0, *(sizes[name] for name in size.at_least), *multiples])
             if sizes[size.name] < minimum:
                 sizes[size.name] = size.nearest(minimum)
         for dim, needed in self._minimum_dims(sizes):
@@ -266,13 +267,17 @@ class Signature:
         def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
             return tuple(kept if name == dropped else name for name in names)
 
-        merged = self.with_dims_changed(
-            lambda dim: dataclasses.replace(
-                dim, names=renamed(dim.names), minus=renamed((dim.minus,))[0]
-            )
-        )
+        def with_names_changed(dim: Dim) -> Dim:
+            minus = kept if dim.minus == dropped else dim.minus
+            return dataclasses.replace(dim, names=renamed(dim.names), minus=minus)
+
+        merged = self.with_dims_changed(with_names_changed)
         sizes = tuple(
-            dataclasses.replace(size, at_least=renamed(size.at_least))
+            dataclasses.replace(
+                size,
+                at_least=renamed(size.at_least),
+                at_least_multiples=tuple(map(with_names_changed, size.at_least_multiples)),
+            )
             for size in self.sizes
             if size.name != dropped or dropped == kept
         )

@@ -55,6 +55,8 @@ class Size:
         allowed: If not empty, its only values.
         broadcasts_to: If not empty, it is either 1 or equal to the size of this name.
         at_least: The names of sizes that it may not be smaller than.
+        at_least_multiples: Multiples of other sizes that it may not be smaller than. For example, a
+            head is at least `2*E` wide if a rotary table has E angles.
         is_swept: Whether the fixed cases try it at values around the usual tile sizes.
         minimum_drawn: Its smallest value in a randomly drawn case.
     """
@@ -70,6 +72,7 @@ class Size:
     at_least: tuple[str, ...] = ()
     is_swept: bool = True
     minimum_drawn: int = 0
+    at_least_multiples: tuple[Dim, ...] = ()
 
     def takes(self, value: int) -> bool:
         """Return whether the size may have this value."""
@@ -99,7 +102,8 @@ class Size:
             return f"{self.name}: {' or '.join(choices)}"
         minimums = [str(self.minimum)] if self.minimum > self.step else []
         rules = [f"a multiple of {self.step}"] if self.step > 1 else []
-        rules += [f"at least {minimum}" for minimum in (*minimums, *self.at_least)]
+        limits = (*minimums, *self.at_least, *self.at_least_multiples)
+        rules += [f"at least {limit}" for limit in limits]
         if not (self.takes_zero or minimums):
             rules.append("not 0")
         return f"{self.name}: {', '.join(rules) or 'any'}"

@@ -172,6 +172,38 @@ def test_every_case_is_a_call_that_a_kernel_takes(reference, shapes, integers, i
             assert is_valid(*op.inputs.make_tensors(case, CPU)), case.id
 
 
+def test_a_head_size_is_varied_although_another_size_is_a_multiple_of_it():
+    def scale_heads(x, head_size, weight):
+        return x.view(len(x), -1, head_size) * weight.view(head_size)
+
+    example = (torch.randn(3, 16), 8, torch.randn(8))
+    op = Op("scale_heads", scale_heads, example=example, dtypes=["float32"])
+    assert "x: T[M, N*G], N, weight: T[N]" in described(op)
+
+
+def test_a_routers_k_stays_small_so_that_experts_can_be_idle():
+    def mix(x, weights, ids):
+        return torch.einsum("td,tkdn->tn", x, weights[ids])
+
+    ids = torch.tensor([[0, 3], [3, 1], [2, 0], [1, 0], [3, 2]])
+    example = (torch.randn(5, 3), torch.randn(4, 3, 6), ids)
+    op = Op("mix", mix, example=example, dtypes=["float32"])
+    (case,) = (case for case in cases_of(op) if case.values == "ids:one_takes_all")
+    _, weights, ids = op.inputs.make_tensors(case, CPU)
+    assert len(ids.unique()) < len(weights) / 2
+
+
+def test_a_head_stays_twice_as_wide_as_its_table_of_angles():
+    def rotate(x, angles):
+        first, second = x[:, : 2 * len(angles)].view(len(x), 2, len(angles)).unbind(1)
+        return torch.cat([first * angles.cos(), second * angles.sin(), x[:, 2 * len(angles) :]], 1)
+
+    op = Op("rotate", rotate, example=(torch.randn(3, 16), torch.randn(8)), dtypes=["float32"])
+    shapes = [[tensor.shape for tensor in op.inputs.call(case).tensors] for case in cases_of(op)]
+    assert all(x[1] >= 2 * angles[0] for x, angles in shapes)
+    assert max(angles[0] for _, angles in shapes) > 1000
+
+
 def test_plain_integers_cover_their_dtype():
     op = Op("halve", lambda x: x // 2, example=(torch.randint(1, 9, (4, 6), dtype=torch.int32),))
     assert first_failure(op, lambda x: x.div(2, rounding_mode="trunc"))

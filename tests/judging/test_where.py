@@ -120,7 +120,7 @@ def located(path, vendor="cpu", shape=(5, 37), **fields):
         ),
         (
             ("x.contiguous()", "x"),
-            {"layouts": ["stepped"]},
+            {"shape": (1, 2), "layouts": ["stepped"]},  # the stride equals the size that is passed
             "stray_read",
             [(LAUNCH, "`.contiguous()` may be missing")],
         ),

@@ -88,6 +88,21 @@ def test_a_fault_with_no_kernel_says_so(located):
     assert "no Triton kernel runs" in located("no_kernel")
 
 
+def test_an_argument_that_is_passed_by_its_address_is_not_called_ignored(project):
+    (project.folder / "mine.py").write_text(
+        "import torch, harness, triton, triton.language as tl\n"
+        "@triton.jit\ndef kernel(table, n):\n"
+        "    x_ptr, at = tl.load(table).to(tl.pointer_type(tl.float32)), tl.arange(0, 8)\n"
+        "    tl.store(x_ptr + at, 0.0, at < n - 1)\n"
+        "def clear(x):\n"
+        "    kernel[(1,)](torch.tensor([x.data_ptr()], device=x.device), len(x))\n"
+        "def reference(x):\n    x.zero_()\n"
+        "SPEC = harness.Op('clear', reference, {'x': 'N'}, dtypes=['float32'])\n"
+    )
+    faults = project.check("mine.py", "--spec", "mine.py", "--shape", "N=1")["faults"]
+    assert faults[0]["where"] and not faults[0]["where_note"]
+
+
 def test_an_ignored_out_is_put_down_to_the_host(project):
     (project.folder / "mine.py").write_text(
         "import torch, harness\n"

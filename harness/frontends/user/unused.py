@@ -30,7 +30,7 @@ def poisoned(run: Run, tensors: Sequence[torch.Tensor], distribution: str) -> li
     try:
         tensors = _with_page_0_unused(run, tensors)
         masks, expected = _zero_gradient_masks(run, tensors), _results(run, tensors)
-    except (RuntimeError, IndexError, ValueError):  # the call is refused, or has no gradient
+    except Exception:  # the call is refused, or has no gradient
         return tensors
     for index, mask in masks.items():
         fills = [tensors[index].masked_fill(mask, value) for value in _FILLS[distribution]]
@@ -80,7 +80,7 @@ def _gives_results(run: Run, tensors: Sequence[torch.Tensor], expected: list[tor
     """Return whether the reference takes these tensors, and gives exactly the expected results."""
     try:
         results = _results(run, tensors)
-    except (RuntimeError, IndexError, ValueError):
+    except Exception:  # a reference may also refuse them with an `assert`
         return False
     return len(results) == len(expected) and all(map(torch.equal, results, expected))
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from ...model.case import Case
 from ..op_inputs import OpInputs
-from ..parameters import ABSENT
+from ..parameters import ABSENT, Distinct
 from ..signature import Signature
-from ..sizes import Size
+from ..sizes import Dim, Size
 
 
 class _BaseSizes(NamedTuple):
@@ -92,7 +92,16 @@ class BaseCases:
                     sizes[name] = (
                         odd_sizes[name] * _TOKEN_COUNT // max(tensor.total.evaluate(odd_sizes), 1)
                     )
+            elif tensor.below and tensor.distinct == Distinct.WITHIN_ROWS:
+                sizes |= self._with_idle_experts(tensor.dims[-1], tensor.below)
         return self._first_valid([odd_sizes | sizes, odd_sizes])
+
+    def _with_idle_experts(self, k: Dim, experts: Dim) -> dict[str, int]:
+        """Return sizes at which a top-k choice can leave experts idle, if k has listed values."""
+        size = self.signature.size_named[k.names[0]] if len(k.names) == 1 else None
+        if not (size and size.allowed and len(experts.names) == 1):
+            return {}
+        return {size.name: size.nearest(2), experts.names[0]: size.nearest(2) + _SEQUENCE_COUNT}
 
     @functools.cached_property
     def example(self) -> Case:

@@ -105,8 +105,11 @@ def _places(blamed_lines: Iterable[BlamedLine]) -> Located:
 def _ignored_argument(trace: KernelTrace, rerun: Rerun) -> str:
     """Return the name of an argument that the op should write but ignores, or "" if there is none.
 
-    An argument is ignored if no kernel is given it, and it is unchanged after the call.
+    An argument is ignored if no kernel is given it, and it is unchanged after the call. That
+    cannot be told if a kernel makes pointers from integers, as it does with a table of addresses.
     """
+    if any(operation.name == "int_to_ptr" for operation in trace.operations):
+        return ""
     prepared, tensors = rerun.prepared, rerun.caller.tensors
     given = {
         x.untyped_storage().data_ptr()

@@ -25,6 +25,20 @@ def _integer_arguments(launch: TracedLaunch) -> list[int]:
     return numbers
 
 
+def _is_accessed_as_contiguous(evidence: TraceEvidence, launch: TracedLaunch, name: str) -> bool:
+    """Return whether a launch with no stride parameter takes a tensor for contiguous."""
+    if any("stride" in parameter for parameter in launch.arguments):
+        return False
+    x = launch.arguments[name]
+    reached = [
+        access.addresses[access.active]
+        for access in evidence.accesses.values()
+        if access.operation.launch is launch and access.argument[0] == name
+    ]
+    block = x.data_ptr() + np.arange(x.numel()) * x.itemsize
+    return bool(reached) and np.array_equal(np.unique(np.concatenate(reached)), block)
+
+
 def ignored_strides(evidence: TraceEvidence) -> BlamedLines:
     """Yield each launch that gets a non-contiguous tensor without its strides."""
     for launch in evidence.trace.launches:
@@ -40,7 +54,10 @@ def ignored_strides(evidence: TraceEvidence) -> BlamedLines:
             are_missing = not unusual <= set(numbers) or len(numbers) <= x.dim()
             # A size may happen to equal a stride, so the strides should also stand side by side.
             runs = (tuple(numbers[start : start + x.dim()]) for start in range(len(numbers)))
-            if are_missing or x.stride() not in runs:
+            are_side_by_side = x.stride() in runs
+            if not are_side_by_side and unusual and unusual <= set(x.shape):
+                are_missing |= _is_accessed_as_contiguous(evidence, launch, name)
+            if are_missing or not are_side_by_side:
                 why = (
                     f"{name} has the strides {x.stride()}, which the launch does not pass on; "
                     "`.contiguous()` may be missing"

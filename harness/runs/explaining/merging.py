@@ -32,7 +32,7 @@ _MERGEABLE = (
     Kind.NON_FINITE,
 )
 # The faults that a kernel may give if it ignores strides.
-_IGNORED_STRIDES_KINDS = (Kind.STRAY_READ, Kind.WRONG_VALUE, Kind.NON_FINITE)
+_IGNORED_STRIDES_KINDS = (Kind.STRAY_WRITE, Kind.STRAY_READ, Kind.WRONG_VALUE, Kind.NON_FINITE)
 _MAX_ERROR_GROWTH = 4  # a lower precision may give this many times the error in a larger case
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ...inputs.op_inputs import OpInputs
 from ...inputs.traits import traits_of
-from ...model.case import ATEN, Case
+from ...model.case import ATEN, STORED, Case
 from ...model.groups import LARGEST_TILE, Group, groups_of
 
 _OPS_PER_WORKER = 4  # with more ops than this for each worker, an op stays with one
@@ -50,11 +50,12 @@ def groups_by_case(cases: Sequence[Case]) -> dict[Case, set[tuple[str, Group]]]:
 def each_group_first(cases: Sequence[Case]) -> list[Case]:
     """Return the cases in their order, but with the first of each group ahead of all the others.
 
-    Among those the very large come last, since one of them may take most of a budget.
+    The user's own example is one of them too. Among those the very large come last, since one of
+    them may take most of a budget.
     """
     groups, reached, leading = groups_by_case(cases), set[object](), set()
     for case in cases:
-        if not groups[case] <= reached:
+        if case.values == STORED or not groups[case] <= reached:
             reached |= groups[case]
             leading.add(case)
     large = {case for case in leading if max(case.shape, default=0) > LARGEST_TILE}

@@ -24,6 +24,7 @@ _USUAL_IGNORED_INDICES = (-100, -1)
 _IGNORED_INDEX_NAMES = ("ignore", "padding_idx")
 _MIN_PERMUTATION = 4  # fewer values may be a permutation by chance
 _MAX_TOP_K = 16  # rows of distinct indices up to this long are taken for a top-k choice
+_USUAL_TOP_K = (1, 2, 3, 8)
 
 
 class IntegerDomainFinder:
@@ -308,6 +309,28 @@ def allow_empty_parts(draft: SignatureDraft) -> None:
             batches = {name: 3 for dim in tensor.dims for name in dim.names}
             if not (is_shown or draft.gives_no_nan(sizes=batches, values=f"{tensor.name}:empty")):
                 draft.change_tensor(tensor.name, low=1)
+
+
+def keep_top_k_small(draft: SignatureDraft) -> None:
+    """Limit the k of a router's expert ids to a few small values.
+
+    If k grew as other sizes do, each token would go to every expert, and none would be idle.
+    """
+    tensors = draft.signature.tensors
+    ranges = {name for t in tensors if (end := t.total or t.below) for name in end.depends_on}
+    for ids in tensors:
+        stored = draft.stored_values(ids)
+        if ids.distinct != Distinct.WITHIN_ROWS or stored is None or not ids.below:
+            continue
+        names = ids.dims[-1].names
+        selects_experts = Use.EQUALITY_TEST in draft.uses[ids.name] or any(
+            len(weights.dims) > 2 and weights.dims[0] == ids.below for weights in tensors
+        )
+        is_shared = len(stored.unique()) < stored.numel()  # a block table's pages are not
+        if selects_experts and is_shared and len(names) == 1 and names[0] not in ranges:
+            size = draft.signature.size_named[names[0]]
+            allowed = sorted(filter(size.takes, {*_USUAL_TOP_K, size.example}))
+            draft.change_size(size.name, allowed=tuple(allowed), small=size.example)
 
 
 def relate_lengths(draft: SignatureDraft) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from ....inputs.parameters import Domain
 from ....inputs.signature import Signature
-from ....inputs.sizes import Dim
+from ....inputs.sizes import Dim, Size
 from ....judging.contract import observe
 from ....model.case import FLOATS
 from ....model.errors import HarnessError
@@ -23,7 +23,13 @@ from ..inputs import Definition
 from .draft import SignatureDraft
 from .floats import find_special_values, refine_floats
 from .guess import Guess
-from .integers import IntegerDomainFinder, allow_empty_parts, relate_lengths, tie_derived_values
+from .integers import (
+    IntegerDomainFinder,
+    allow_empty_parts,
+    keep_top_k_small,
+    relate_lengths,
+    tie_derived_values,
+)
 from .loops import loop_steps
 from .scalars import vary_scalars
 from .unexplained import keep_example_values
@@ -33,6 +39,7 @@ _SMALL_SIZES = (3, 5, 7, 6, 4)
 _SMALL_BATCHES = (2, 3)
 _LESS_SMALL_SIZES = (8, 9, 12, 16, 17, 32, 33, 64)
 _LARGE_SIZE = 67  # a size is raised to at least this, to see which others must grow with it
+_USUAL_FACTORS = (2, 4)  # another size may have to be this many times as large
 
 
 def refine(definition: Definition, guess: Guess) -> tuple[Signature, dict[str, str]]:
@@ -55,6 +62,7 @@ def refine(definition: Definition, guess: Guess) -> tuple[Signature, dict[str, s
     tie_derived_values(draft)
     allow_empty_parts(draft)
     relate_lengths(draft)
+    keep_top_k_small(draft)
     if definition.example:
         refine_floats(draft)
     if unexplained or not draft.reference_accepts():  # no domain describes its integers
@@ -147,9 +155,29 @@ def _find_size_limits(draft: SignatureDraft) -> None:
         working = (
             c for c in companions if draft.reference_accepts({s.name: large for s in (size, *c)})
         )
-        for other in next(working, ()):
+        if (growing := next(working, None)) is None:
+            _find_multiple_needed(draft, size.name, large, others)
+        for other in growing or ():
             at_least = (*draft.signature.size_named[other.name].at_least, size.name)
             draft.change_size(other.name, at_least=at_least, minimum=1)
+
+
+def _find_multiple_needed(
+    draft: SignatureDraft, name: str, value: int, others: Sequence[Size]
+) -> None:
+    """Record that another size must be at least a multiple of this one, if that lets it grow."""
+    examples = draft.example_sizes
+    for other, factor in itertools.product(others, _USUAL_FACTORS):
+        least = factor * value
+        if (
+            examples[other.name] >= factor * examples[name]
+            and draft.reference_accepts({name: value, other.name: least})
+            and not draft.reference_accepts({name: value, other.name: least - other.step})
+        ):
+            known = draft.signature.size_named[other.name].at_least_multiples
+            multiples = (*known, Dim((name,), factor))
+            draft.change_size(other.name, at_least_multiples=multiples, minimum=1)
+            return
 
 
 def _record_effects(draft: SignatureDraft) -> None:

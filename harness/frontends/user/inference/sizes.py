@@ -132,7 +132,10 @@ def _groups_of_equal_axes(
                 for c in itertools.combinations(remaining_axes, n + 1)
             )
             with_integer = ([*part, (index, None)] for part in parts)
-            if tied := next((s for s in with_integer if resizer.accepts((s, size))), None):
+            # Other sizes may be multiples of it, as of a head size. They are of its half too.
+            sizes = (size, value // 2) if value % 2 == 0 and value > 2 else (size,)
+            tries = itertools.product(with_integer, sizes)
+            if tied := next((s for s, n in tries if resizer.accepts((s, n))), None):
                 subsets.append(tied)
                 remaining_axes = [axis for axis in remaining_axes if axis not in tied]
     # A total of offsets that is tied to no dim was a wrong guess, and is dropped.
