@@ -22,9 +22,9 @@ from ...model.settings import Settings
 
 # The obstacles that can make a verdict inconclusive, and how to get past each.
 _ADVICE = {
-    Obstacle.BUDGET: "Raise --budget, or give the op smaller sizes",
+    Obstacle.BUDGET: "Raise --budget, or limit the sizes with `sizes=` or `supports`",
     Obstacle.HANGS: "Fix the hang, or raise --timeout",
-    Obstacle.MEMORY: "Free some memory, or give the op smaller sizes",
+    Obstacle.MEMORY: "Free some memory, or limit the sizes with `sizes=` or `supports`",
     Obstacle.NOT_EMULATED: "Check it on a GPU",
     Obstacle.NO_SINGLE_ANSWER: "Give the op sizes, dtypes or values that have one right answer",
     Obstacle.HARNESS: "Simplify the reference, or leave those cases out of the op",
