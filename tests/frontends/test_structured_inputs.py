@@ -70,6 +70,15 @@ def test_a_long_and_an_empty_sequence_are_tried(segments):
     assert first_failure(segments, at_least_one_row)
 
 
+def test_the_quick_cases_cross_an_empty_sequence_with_each_option():
+    def reference(x, offsets, negate=False):
+        return segment_sums(-x if negate else x, offsets)
+
+    example = (torch.randn(20), torch.tensor([0, 3, 11, 20]))
+    op = Op("sums", reference, example=example, dtypes=["float32"])
+    assert any(case.values == "offsets:empty" and case.arg("negate") for case in cases_of(op))
+
+
 def test_unused_slots_of_a_cache_are_poisoned_and_lengths_are_not_indices():
     def multiplies_by_a_mask(cache, table, lengths):
         rows = cache[table.long()].flatten(1, 2)

@@ -298,7 +298,9 @@ def _index_edge_cases(bases: BaseCases, values: str) -> CasesWithQuickFlag:
     case = bases.several_sequences.replace(values=values)
     yield case, True
     yield bases.odd_sized.replace(values=values, dtype=bases.half_dtypes[0]), False
-    yield from ((chosen, False) for chosen in bases.with_each_choice(case))
+    # An option often adds a result for each sequence, which no program writes for an empty one.
+    is_quick = values.endswith(":empty")
+    yield from ((chosen, is_quick) for chosen in bases.with_each_choice(case))
 
 
 def _combined_cases(bases: BaseCases) -> CasesWithQuickFlag:
