@@ -242,6 +242,12 @@ def test_two_tensors_get_minus_infinity_at_the_same_places():
     assert not first_failure(op, lambda a, b: merged(a, b, True))
 
 
+def test_another_dim_gets_no_row_that_is_all_minus_infinity():
+    op = Op("f", lambda x, dim=-1: x.softmax(dim), example=(torch.randn(4, 6),), dtypes=["float32"])
+    masked = [case for case in cases_of(op) if "masked" in case.values]
+    assert masked and not any(op.inputs.is_valid(case.with_args(dim=0)) for case in masked)
+
+
 def test_the_last_element_decides_a_predicate():
     op = Op("any_of", lambda x: x.any(-1), example=(torch.randn(4, 6),), dtypes=["float32"])
     assert first_failure(op, lambda x: x[:, :256].any(-1)).values == "only_last_true"

@@ -107,6 +107,18 @@ def test_a_cancellation_that_also_makes_nan_is_one_finding(values, count):
     assert len(merge_findings([wrong, nan], specs)) == count
 
 
+@pytest.mark.parametrize(("length", "count"), [(8, 1), (300, 2)])
+def test_misplaced_nan_belongs_to_a_wrong_value_that_needs_no_more(length, count):
+    specs = load_specs()
+
+    def finding(kind, length, values):
+        case, fault = specs["prod"].case((length,)).replace(values=values), Fault(kind, "")
+        return Cause(case, fault, [], {case: fault}).finding("", specs["prod"].inputs, kind)
+
+    wrong, nan = finding(Kind.WRONG_VALUE, length, "normal"), finding(Kind.NON_FINITE, 8, "nan")
+    assert len(merge_findings([wrong, nan], specs)) == count
+
+
 def test_an_overflow_of_the_forward_pass_is_not_said_to_need_a_backward_pass():
     spec = load_specs()["prod"]
     case = spec.case((8,)).replace(scenario=GRADIENT, invariant=LARGE_SIZES)

@@ -23,6 +23,8 @@ from ...model.case import Case, shares_memory
 from . import unused
 from .example import Example
 
+_DIM_NAMES = ("dim", "axis")
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -119,7 +121,18 @@ class UserInputs(OpInputs):
     def is_valid(self, case: Case) -> bool:
         if case.values in unused.DISTRIBUTIONS and any(map(shares_memory, case.layouts)):
             return False  # an unused element may be a used one too
-        return super().is_valid(case)
+        return super().is_valid(case) and not self._masks_across_rows(case)
+
+    def _masks_across_rows(self, case: Case) -> bool:
+        """Return whether -inf masks part of the last dim, while the op works along another.
+
+        The op would then see rows that are all -inf, for which a reference's NaN is an accident.
+        """
+        moved = (
+            c for c in self.signature(case).choices if c.name in _DIM_NAMES and c.usual is not None
+        )
+        is_masked = case.values.rpartition(":")[2].startswith("masked")
+        return is_masked and any(case.arg(choice.name) is not None for choice in moved)
 
     def stored_leaves(self, case: Case) -> Sequence[Any]:
         return self._definition.example(case.example).leaves if self._definition.example else ()

@@ -96,8 +96,13 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
         and all(_strided_tensors(inputs, f) for f in (kept, new))
     ):
         return True
+    kept_case, new_case = Case.from_json(kept.case), Case.from_json(new.case)
     if not (kept.where and new.where):
-        return False
+        # Code that is wrong on ordinary values also puts NaN in the wrong places.
+        is_symptom = (kept.kind, new.kind) == (Kind.WRONG_VALUE, Kind.NON_FINITE)
+        is_same_place = (kept.where, kept.where_note) == (new.where, new.where_note)
+        is_explained = kept.ordinary_input and explains(inputs, kept_case, new_case)
+        return is_symptom and is_same_place and is_explained
     if {kept.kind, new.kind} == {Kind.WRONG_VALUE, Kind.NON_FINITE} and _lose_the_same_digits(
         kept, new
     ):
@@ -112,7 +117,6 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
         and kept_line.clue == new_line.clue
     ):
         return True
-    kept_case, new_case = Case.from_json(kept.case), Case.from_json(new.case)
     return explains(inputs, kept_case, new_case) or explains(inputs, new_case, kept_case)
 
 
