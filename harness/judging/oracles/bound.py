@@ -140,19 +140,24 @@ def _valid_indices(indices: torch.Tensor, expected: Expected) -> torch.Tensor:
     return ((tied | near) & in_range & distinct).reshape(indices.shape)
 
 
+def bias_stride(values: torch.Tensor) -> int:
+    """Return the step between the flat indices from which `bias_sample` chooses."""
+    return values.numel() // _BIAS_SAMPLE | 1
+
+
 def bias_sample(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return the flat indices of the values on which to test for a rounding bias.
 
     They round to distinct normal numbers of `dtype`, and none is near halfway between two.
     """
-    stride = values.numel() // _BIAS_SAMPLE | 1
-    indices = torch.arange(0, values.numel(), stride, device=values.device)
-    sample = values.reshape(-1)[indices]
+    stride = bias_stride(values)
+    sample = values.reshape(-1)[::stride]
     rounded = sample.to(dtype).double()
     kept = (sample - rounded).abs() < 0.45 * ulp(sample, dtype)
     kept &= sample.abs() >= torch.finfo(dtype).tiny
-    ordered, order = rounded[kept].sort()
-    return indices[kept][order][ordered.diff(prepend=ordered[:1] - 1) != 0]
+    positions = kept.nonzero()[:, 0]
+    ordered, order = rounded.take(positions).sort()
+    return positions[order[ordered.diff(prepend=ordered[:1] - 1) != 0]] * stride
 
 
 def signed_errors(actual: torch.Tensor, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -10,7 +10,7 @@ import math
 import torch
 
 from . import steps
-from .bound import MIN_BIAS_SAMPLE, bias_sample, signed_errors, ulp
+from .bound import MIN_BIAS_SAMPLE, bias_sample, bias_stride, signed_errors, ulp
 from .noise import finite
 
 RMS_MULTIPLE = 6.0  # the bound, in RMS errors
@@ -37,14 +37,9 @@ class ErrorStatistics:
         self._scale = finite(self._wide).abs_().clamp_(min=1e-140)
         self._squares = torch.zeros_like(self._wide)
         self._largest = torch.zeros_like(self._wide)
-        self._bias_samples: list[torch.Tensor] = []  # each shadow's values at `_bias_indices`
-
-    @functools.cached_property
-    def _bias_indices(self) -> torch.Tensor | None:
-        """The flat indices at which a rounding bias is looked for, or None if it is not."""
-        is_half = self.dtype.is_floating_point and self.dtype.itemsize == 2
-        tests_bias = is_half and self.exact.numel() >= MIN_BIAS_SAMPLE
-        return bias_sample(self.exact, self.dtype) if tests_bias else None
+        is_half = dtype.is_floating_point and dtype.itemsize == 2
+        self._tests_bias = is_half and exact.numel() >= MIN_BIAS_SAMPLE
+        self._bias_samples: list[torch.Tensor] = []  # evenly spaced values of each shadow
 
     def add(self, shadow: torch.Tensor) -> None:
         """Add one shadow's errors to the statistics.
@@ -54,8 +49,8 @@ class ErrorStatistics:
         errors = distances(shadow, self._wide)
         torch.maximum(self._largest, errors, out=self._largest)
         self._squares.addcmul_(errors.div_(self._scale), errors)
-        if self._bias_indices is not None and len(self._bias_indices):
-            self._bias_samples.append(shadow.take(self._bias_indices))
+        if self._tests_bias:
+            self._bias_samples.append(shadow.reshape(-1)[:: bias_stride(shadow)].clone())
 
     def rms(self, count: int) -> torch.Tensor:
         """Return each element's RMS error, given that `count` shadows have been added."""
@@ -78,11 +73,16 @@ class ErrorStatistics:
             rms = rms.where(rms.isfinite(), self._largest)
         return rms.mul_(RMS_MULTIPLE).maximum(self._largest * 1.25)
 
+    @functools.cached_property
+    def _bias_indices(self) -> torch.Tensor:
+        return bias_sample(self.exact, self.dtype)
+
     def bias_limit(self) -> float:
         """Return the mean error in ulps above which a result is biased, or inf if not tested."""
-        if self._bias_indices is None or not self._bias_samples:
+        if not (self._bias_samples and len(self._bias_indices)):
             return math.inf
         exact = self.exact.take(self._bias_indices)
-        biases = signed_errors(torch.stack(self._bias_samples), exact, self.dtype).mean(-1)
+        shadows = torch.stack(self._bias_samples)[:, self._bias_indices // bias_stride(self.exact)]
+        biases = signed_errors(shadows, exact, self.dtype).mean(-1)
         rms = math.sqrt(biases.square().mean())
         return max(MIN_BIAS_LIMIT, RMS_MULTIPLE * rms)

@@ -100,16 +100,18 @@ class ShadowPiece(Piece):
         )
         self._count = 0
         # Only shadows show which values are unspecified, and a match of those is no pass.
-        can_wait = tolerance.verdict_only and not self.analysis.may_leave_values_unspecified
-        self._add_shadows(0 if can_wait else _INITIAL_SHADOWS)
+        self._is_provisional = (
+            tolerance.verdict_only and not self.analysis.may_leave_values_unspecified
+        )
+        self._add_shadows(0 if self._is_provisional else _INITIAL_SHADOWS)
 
     @property
     def is_provisional(self) -> bool:
-        """Whether some of the first shadows have not been run.
+        """Whether the bound is still tighter than that of the first shadows.
 
-        Their errors count as 0 so far, so a result that passes now would pass with them too.
+        Shadows that have not run count as exact, and the limit on a bias is the lowest there is.
         """
-        return self._count < _INITIAL_SHADOWS
+        return self._is_provisional
 
     def refine(self, worst: float) -> bool:
         """Widen or re-estimate the bound if the `worst` error ratio is above 1.
@@ -121,6 +123,7 @@ class ShadowPiece(Piece):
         if worst <= 1:
             return False
         if self.is_provisional:
+            self._is_provisional = self._count < _INITIAL_SHADOWS
             self._add_shadows(_INITIAL_SHADOWS - self._count if self._count else 1)
             return True
         enough = _SHADOWS_IF_MARGINAL if worst < _MARGINAL_RATIO else _SHADOWS_BEFORE_FAULT
@@ -281,6 +284,7 @@ class ShadowOracle(ValueOracle):
     ) -> None:
         super().__init__((lambda: None) if tolerance.is_reference else run_reference, keep)
         self._reference, self._parts, self._tolerance = reference, parts, tolerance
+        self.may_skip_reference = tolerance.verdict_only
         self._gradients, self._nan_reach = gradients, nan_reach and functools.cache(nan_reach)
 
     def may_be_non_finite(self, piece: Piece, name: str) -> torch.Tensor | None:

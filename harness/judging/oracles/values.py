@@ -8,6 +8,7 @@ result's memory before the call, by which unwritten elements show.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -47,6 +48,8 @@ class ValueOracle:
     follows_reference = False
     # If False, a fault says how far off an element is, and not what it holds, which is private.
     quotes_values = True
+    # If True, the reference is not run for results that pass a provisional bound.
+    may_skip_reference = False
 
     def __init__(
         self,
@@ -108,9 +111,15 @@ class ValueOracle:
         A result outside its bound is not yet a fault. It passes if `follows_reference` is set and
         the reference is as far off, or if the `second_opinion` accepts it.
         """
-        reference, tallies = self._run_reference(), [Tally(0.0, 0.0) for _ in calls]
+        run_reference, tallies = (
+            functools.cache(self._run_reference),
+            [Tally(0.0, 0.0) for _ in calls],
+        )
+        if not self.may_skip_reference:
+            run_reference()  # now, before any piece takes up memory
         for piece in self._cached_pieces():
-            ratios = _refined_ratios(calls, reference, piece)
+            ratios = _refined_ratios(calls, run_reference, piece)
+            reference = None if piece.is_provisional else run_reference()
             for results, call_ratios, tally in zip(calls, ratios, tallies, strict=False):
                 for name, result_ratios in call_ratios.items():
                     expected = piece.expected[name]
@@ -185,25 +194,28 @@ def _slice(results: Results, name: str, expected: Expected) -> torch.Tensor:
     return as_tensor(results[name])[expected.piece].to(expected.values.device)
 
 
-def _refined_ratios(
-    calls: Sequence[Results], reference: Results | None, piece: Piece
-) -> list[dict[str, torch.Tensor]]:
-    """Return each call's error ratios by result, and then those of the `reference`, if it is given.
+def _ratios_by_result(results: Results, piece: Piece) -> dict[str, torch.Tensor]:
+    return {
+        name: error_ratios(_slice(results, name, expected), expected)
+        for name, expected in piece.expected.items()
+        if expected.values.numel()
+    }
 
-    The bound is first refined until that would help no further. It stays provisional only if every
-    call passes.
+
+def _refined_ratios(
+    calls: Sequence[Results], run_reference: Callable[[], Results | None], piece: Piece
+) -> list[dict[str, torch.Tensor]]:
+    """Return each call's error ratios by result, once refining the bound would help no further.
+
+    The bound stays provisional only if every call passes. Otherwise the reference's ratios come
+    last, if it can be run.
     """
     while True:
+        reference = None if piece.is_provisional else run_reference()
         ratios = [
-            {
-                name: error_ratios(_slice(results, name, expected), expected)
-                for name, expected in piece.expected.items()
-                if expected.values.numel()
-            }
-            for results in ([*calls, reference] if reference else calls)
+            _ratios_by_result(x, piece) for x in ([*calls, reference] if reference else calls)
         ]
-        deciding = ratios[: len(calls)] if piece.is_provisional else ratios
-        worst = max((float(x.max()) for call in deciding for x in call.values()), default=0.0)
+        worst = max((float(x.max()) for call in ratios for x in call.values()), default=0.0)
         if worst <= 1 and piece.is_provisional and _any_is_biased(calls, piece):
             worst = math.inf
         if not piece.refine(worst):

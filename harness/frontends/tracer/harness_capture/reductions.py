@@ -18,6 +18,7 @@ Arguments = Mapping[str, Any]  # by name; those that have their default may be m
 
 EXACT_INTEGERS = 2**53  # float64 holds every integer up to this
 _MEAN = 1  # the value of a loss's `reduction`
+_MOST_ADDED = 2**30  # elements; more would hold the program up for much of its budget
 _MOST_PICKED_FROM = 2**22  # the elements of `nll_loss`'s input that are read at a time
 
 
@@ -175,6 +176,8 @@ def sums_of(op: str, named: Arguments, is_serial: bool) -> list[Sum]:
     x = x[0] if isinstance(x, list | tuple) else x
     if (dtype := named.get("dtype")) and torch.promote_types(x.dtype, dtype) != dtype:
         return []  # the input is first rounded to that dtype
+    if x.numel() > _MOST_ADDED and op not in NLL_LOSSES:
+        return []
     if x.dtype == torch.int64 and max(map(abs, range_of(x))) >= EXACT_INTEGERS:
         return []
     if "cross_entropy" in op and x.element_size() == 2:
