@@ -26,6 +26,7 @@ from ..model.case import (
 )
 from ..model.faults import TextEnum
 from ..model.groups import SPECIAL_VALUES
+from .parameters import PARTS
 
 if TYPE_CHECKING:
     from .op_inputs import OpInputs
@@ -102,7 +103,18 @@ def needs(inputs: "OpInputs", shrunk: Case) -> list[Trait]:
         for phrase, size in inputs.signature(shrunk).extents(shrunk).items()
         if size > _FEW_ELEMENTS
     ]
-    return [*traits_of(inputs, shrunk), *large]
+    return [*traits_of(inputs, shrunk), *_empty_parts(inputs, shrunk), *large]
+
+
+def _empty_parts(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
+    """Yield a trait for each tensor of offsets or counts that has more parts than rows."""
+    signature = inputs.signature(case)
+    for tensor in signature.tensors:
+        if tensor.total and tensor.domain in PARTS:
+            sizes = signature.sizes_of(case)
+            has_too_few = 0 < tensor.total.evaluate(sizes) < tensor.part_count(sizes)
+            if has_too_few and not case.values.endswith("empty"):  # that is a trait already
+                yield Trait("an empty sequence or expert")
 
 
 def explains(inputs: "OpInputs", shrunk: Case, other: Case) -> bool:

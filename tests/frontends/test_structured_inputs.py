@@ -13,6 +13,7 @@ from harness import inputs as structures
 from harness.devices.vendors.adapters import adapter_for
 from harness.inputs.generator.fixed import fixed_cases
 from harness.inputs.structures import building
+from harness.inputs.traits import needs
 from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
 from harness.model.errors import HarnessError
@@ -68,6 +69,8 @@ def test_a_long_and_an_empty_sequence_are_tried(segments):
 
     assert first_failure(segments, one_tile)
     assert first_failure(segments, at_least_one_row)
+    shrunk = segments.inputs.signatures[0].case(sizes={"M": 1, "K": 2})
+    assert "an empty sequence or expert" in [n.text for n in needs(segments.inputs, shrunk)]
 
 
 def test_the_quick_cases_cross_an_empty_sequence_with_each_option():
