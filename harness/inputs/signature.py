@@ -102,6 +102,25 @@ class Signature:
         sizes = reversed(self.sizes)
         return [size for size in sizes if not (self.is_batch(size.name) or size.broadcasts_to)]
 
+    @functools.cached_property
+    def sequence_sizes(self) -> list[Size]:
+        """Return the T of a first tensor `[B, T, H, D]`, which looks like a batch but is tiled.
+
+        It is told from the H of `[B, H, L, D]` by its name, or by exceeding the next dim in the
+        user's example.
+        """
+        if not self.tensors or len((first := self.tensors[0]).dims) < 4:
+            return []
+        examples = {size.name: size.example for size in self.sizes}
+        second, third = (dim.evaluate(examples) for dim in first.dims[1:3])
+        is_longer = first.stored_at is not None and second > third
+        return [
+            size
+            for size in self.batch_sizes
+            if first.dims[1].names == (size.name,) and not size.allowed
+            if is_longer or size.name in ("T", "L", "S") or "seq" in size.name.lower()
+        ]
+
     def tiled_index(self, size: Size) -> int:
         """Return the index of a size in `tiled_sizes`, where the innermost has 0."""
         return self.tiled_sizes.index(size)

@@ -251,6 +251,11 @@ def test_another_dim_gets_no_row_that_is_all_minus_infinity():
     assert masked and not any(op.inputs.is_valid(case.with_args(dim=0)) for case in masked)
 
 
+def test_a_sequence_in_front_of_the_heads_spans_several_chunks():
+    op = Op("f", lambda x: x.cumsum(1), example=(torch.randn(2, 10, 3, 4),), dtypes=["float32"])
+    assert first_failure(op, lambda x: torch.cat([part.cumsum(1) for part in x.split(128, 1)], 1))
+
+
 def test_the_last_element_decides_a_predicate():
     op = Op("any_of", lambda x: x.any(-1), example=(torch.randn(4, 6),), dtypes=["float32"])
     assert first_failure(op, lambda x: x[:, :256].any(-1)).values == "only_last_true"

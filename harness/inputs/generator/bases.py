@@ -117,7 +117,7 @@ class BaseCases:
         looped = {name for term in self.signature.loop_steps for name in term.names}
         return [
             self.inputs.with_short_loops(self.with_one_size(size, _LONGEST_LOOP), max_ops)
-            for size in self.signature.tiled_sizes
+            for size in (*self.signature.tiled_sizes, *self.signature.sequence_sizes)
             if size.name in looped and not size.allowed
         ]
 

@@ -36,6 +36,7 @@ _TILE_EDGES = (
 )
 # Each batch takes a program of its own, which is expensive in the interpreter.
 _BATCH_EDGES = (0, 1, 2, 7, 9, 16, 17, 33)
+_SEQUENCE_EDGES = (63, 64, 65, 128, 129, 257, 1025)  # these are added for the T of [B, T, H, D]
 _QUICK_EDGES = (0, 1, 17, 65)
 # The values at which a size is tried if the op gets few cases.
 _LONG_PRIME = 4099
@@ -193,6 +194,9 @@ def _tile_edge_cases(bases: BaseCases, size: Size) -> CasesWithQuickFlag:
     for value in size.allowed:
         case = bases.signature.with_sizes(bases.odd_sized, {size.name: value})
         yield case.replace(dtype=bases.half_dtypes[0]), False
+    if size in bases.signature.sequence_sizes:
+        yield from ((bases.with_one_size(size, n), n in (65, 257)) for n in _SEQUENCE_EDGES)
+        yield from ((case, True) for case in bases.with_each_choice(bases.with_one_size(size, 131)))
     if is_batch or size.allowed:
         return
     yield bases.with_one_size(size, LONG), True

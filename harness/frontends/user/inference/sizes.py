@@ -9,7 +9,7 @@ import collections
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ....inputs.sizes import Dim, Size
 from ..example import Example
@@ -292,6 +292,11 @@ def _name_groups(example: Example, groups: list[_AxisGroup]) -> None:
         factor.name = f"G{number + 1}" if number else "G"
 
 
+def _as_head_count(size: Size) -> Size:
+    """Limit the G of a dim `head_size*G` to a few values, since that dim is a product."""
+    return replace(size, allowed=tuple(sorted({1, 2, 3, 5, size.example})))
+
+
 def _dims_and_sizes(groups: list[_AxisGroup]) -> tuple[dict[Axis, Dim], tuple[Size, ...]]:
     """Return each axis's symbolic dim, and the named sizes that those dims use."""
     sizes = [
@@ -299,6 +304,8 @@ def _dims_and_sizes(groups: list[_AxisGroup]) -> tuple[dict[Axis, Dim], tuple[Si
     ]
     dims = {}
     for group in groups:
+        if group.factor and group.leader and any(dim is None for _, dim in group.leader.axes):
+            sizes = [_as_head_count(s) if s.name == group.factor.name else s for s in sizes]
         if group.broadcasts_to:
             group.name = f"{group.broadcasts_to.name}1"
             sizes.append(Size(group.name, 1, broadcasts_to=group.broadcasts_to.name))
