@@ -24,7 +24,7 @@ from .model.faults import IMPORT_ERRORS, Kind, Outcome, Status
 from .project.implementations import Implementation, resolve
 from .runs.executing.checker import ask_verdict
 from .runs.executing.processes import compare_processes
-from .runs.explaining.repros import LENT_POOLS
+from .runs.explaining.repros import LENT_CHECKERS
 from .service.requests import Judge, Offers
 from .workers.pool import Pool
 from .workers.setup import Setup
@@ -111,9 +111,10 @@ def replay(
         sizes=sizes,
     )
     try:
-        # A script that a running check tries uses the workers of that check. They may use a GPU, so
-        # they cannot serve `LARGE_SIZES`, whose tensors are only reserved host memory.
-        running_pool = LENT_POOLS.get(name) if case.get("invariant") != LARGE_SIZES else None
+        running_pool = None
+        if checker := LENT_CHECKERS.get(name):  # a running check is trying this script
+            is_hollow = case.get("invariant") == LARGE_SIZES
+            running_pool = checker.interpreting_pool if is_hollow else checker.pool
         with (
             contextlib.nullcontext(running_pool) if running_pool else Pool([Worker(setup)]) as pool
         ):

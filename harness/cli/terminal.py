@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TextIO
 
 from rich import box, progress
 from rich.console import Console
@@ -31,8 +32,8 @@ def say(line: str = "", style: str = "") -> None:
     _console().print(_text(line, style), soft_wrap=True)
 
 
-def say_on_stderr(lines: Sequence[str]) -> None:
-    print(_CONTROLS.sub("?", "\n".join(lines)), file=sys.stderr, flush=True)
+def say_on_stderr(lines: Sequence[str], stderr: TextIO | None = None) -> None:
+    print(_CONTROLS.sub("?", "\n".join(lines)), file=stderr or sys.stderr, flush=True)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -66,13 +67,14 @@ class _Stage:
 @contextlib.contextmanager
 def _periodic_progress(stages: Sequence[_Stage]) -> Iterator[None]:
     """Say how far the last stage has got, even while one of its steps takes long."""
-    stop = threading.Event()
+    stop, stderr = threading.Event(), sys.stderr  # which is redirected while repro scripts run
 
     def report() -> None:
         while not stop.wait(_PROGRESS_S):
             for stage in stages[-1:]:
                 count = f"{stage.done} of {stage.steps}, " if stage.steps else ""
-                say_on_stderr([f"{stage.title}: {count}{time.monotonic() - stage.began:.0f} s"])
+                seconds = time.monotonic() - stage.began
+                say_on_stderr([f"{stage.title}: {count}{seconds:.0f} s"], stderr)
 
     (thread := threading.Thread(target=report, daemon=True)).start()
     try:

@@ -64,7 +64,7 @@ class Watch:
     Parameters:
         server: The process that works on the request.
         timeout_s: The longest that users' code may run between two signs of progress.
-        budget_s: The longest that the whole request may take, without its compiles.
+        budget_s: The longest that the whole request may take, without its compiles and imports.
         compiling_s: The longest that its compiles may take together.
         imports_too: Whether importing the implementation counts as a call of it.
     """
@@ -81,7 +81,7 @@ class Watch:
         self._compiling_s, self._imports_too = min(compiling_s, LONGEST_BUILD_S), imports_too
         self._began = self._progressed = self._checked = time.monotonic()
         self._phase, self._has_called = Phase.HARNESS, False
-        self._open_compiles = 0
+        self._open_compiles, self._is_importing = 0, False
         self._compiled_s = self._cpu_s = 0.0
 
     def check(self, events: Sequence[Event]) -> None:
@@ -97,7 +97,7 @@ class Watch:
         if events or was_compiling or self._is_at_work():
             self._progressed = now
             # Only a request that is at work is cut short, so that the budget hides no hang.
-            if now - self._began > self._budget_s:
+            if now - self._began > self._budget_s and not self._is_importing:
                 reason = "it took longer than one case may of the op's budget"
                 raise WorkerLostError(skipped(Obstacle.BUDGET, reason))
         if was_compiling and self._compiled_s > self._compiling_s:
@@ -121,8 +121,12 @@ class Watch:
 
     def _note(self, event: Event, now: float) -> None:
         """Update whose code is running, and how many compiles are open."""
+        # An import counts against no budget. If it did, a worker that was restarted for one slow
+        # case could be cut short while importing, and so on for every later case.
+        if self._is_importing and event is Event.RETURNED:
+            self._began, self._is_importing = now, False
         if event is Event.IMPORTING:
-            self._began = now
+            self._began, self._is_importing = now, not self._imports_too
             event = Event.CALLING if self._imports_too else Event.RETURNED
         self._phase = _PHASE_AFTER.get(event, self._phase)
         self._has_called |= self._phase is Phase.IMPLEMENTATION

@@ -95,6 +95,18 @@ def test_compile_time_counts_against_no_limit_but_its_own(monkeypatch):
     assert (now[0], lost.value.outcome.obstacle) == (2000.5, Obstacle.BUDGET)
 
 
+def test_a_slow_import_counts_against_no_budget(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(watch, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    request = watch.Watch(psutil.Process(), timeout_s=30, budget_s=5)
+    events = {1: [Event.IMPORTING], 20: [Event.RETURNED]}
+    with pytest.raises(watch.WorkerLostError) as lost:
+        while True:
+            now[0] += 1
+            request.check(events.get(now[0], []))
+    assert (now[0], lost.value.outcome.obstacle) == (26, Obstacle.BUDGET)
+
+
 @pytest.mark.parametrize("is_an_extension", [True, False])
 def test_a_build_that_is_killed_leaves_no_lock(tmp_path, is_an_extension):
     if is_an_extension:

@@ -173,7 +173,7 @@ class Checker:
         if self.on_gpu or case.invariant == LARGE_SIZES:
             return None
         if case.scenario in (STREAMS, OTHER_DEVICE) or case.invariant == CUDA_GRAPH:
-            return skipped(Obstacle.NO_GPU, "needs a GPU: streams and devices")
+            return skipped(Obstacle.NO_GPU, "needs a GPU: streams, devices and CUDA graphs")
         # A program has already made its calls on this machine, whatever their size.
         elements = inputs.elements(case)
         if elements > INTERPRETER_ELEMENTS and not self._plan.is_capturing:
@@ -200,15 +200,18 @@ class Checker:
         budget_s = self._plan.budget_s(case.op, self.on_gpu)
         if (left_s := budget_s - self._spent_s[case.op]) < 0:
             return skipped(Obstacle.BUDGET, f"the op's budget of {budget_s:g} s was spent")
-        if worker not in self._started:  # starting the device counts against no op's budget
+        if worker not in self._started:  # starting it up counts against no op's budget
             self._started.add(worker)
             with contextlib.suppress(WorkerLostError):
                 worker.ask(Environment(starts_device=True), self._plan.settings.timeout)
+                worker.ask(Offers(self.name), self._plan.settings.timeout)  # this imports it
         began = time.monotonic()
         outcome = self.judge_again(worker, case, left_s=left_s)
         self._spent_s[case.op] += time.monotonic() - began
         if outcome.fault(Kind.HANG) or outcome.obstacle is Obstacle.HANGS:
             self._hangs[case.op] += 1
+        if outcome.obstacle is Obstacle.BUDGET or any(map(outcome.fault, (Kind.HANG, Kind.CRASH))):
+            self._started.discard(worker)  # its process has been ended
         return outcome
 
     def judge_again(
@@ -263,6 +266,11 @@ class Checker:
         outcomes = compare_processes(worker, cases, ask, varies_hashes)
         self.log.forget(worker)
         return {case: self.apply_policy(case, outcome) for case, outcome in outcomes.items()}
+
+    @property
+    def interpreting_pool(self) -> Pool:
+        """The workers that run kernels in Triton's interpreter. With no GPU, those are `pool`."""
+        return self._interpreter() if self.on_gpu else self.pool
 
     def ask_interpreter(self, worker: Worker, request: Request) -> Any:
         """Send a request to a worker that uses Triton's interpreter, and return its answer.

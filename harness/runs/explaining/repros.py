@@ -13,14 +13,13 @@ from msgspec.structs import replace
 
 from ...model.header import Finding
 from ...service.requests import RunScript, Script, WriteRepro
-from ...workers.pool import Pool
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
 from ..executing.checker import Checker
 from ..executing.job import Job
 
-# Running workers, by implementation, that `harness.replay` uses in place of starting its own.
-LENT_POOLS: dict[str, Pool] = {}
+# By implementation, the running checker whose workers `harness.replay` uses in place of its own.
+LENT_CHECKERS: dict[str, Checker] = {}
 
 
 def ask_for_script(worker: Worker, request: WriteRepro) -> Script:
@@ -60,11 +59,11 @@ def try_scripts(
     standalone = [path_of(finding) for finding, script in written if not script.needs_harness]
     standalone = [path for path in standalone if path not in already_failed]
     if checker:
-        LENT_POOLS[checker.name] = checker.pool
+        LENT_CHECKERS[checker.name] = checker
     try:
         statuses = already_failed | _run_here(with_harness, job.executor.jobs)
     finally:
-        LENT_POOLS.clear()
+        LENT_CHECKERS.clear()
     if standalone:
         size = min(job.executor.jobs, len(standalone))
         with job.executor.pool([], size, server="harness.service.scripts:ScriptRunner") as pool:
