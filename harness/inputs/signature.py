@@ -85,12 +85,50 @@ class Signature:
     def is_batch(self, name: str) -> bool:
         """Return whether a size is like a batch or a head.
 
-        It is if it counts sequences or experts, or if it is never in a tensor's last two dims.
+        It is if it counts sequences or experts, or if it is never in a tensor's last two dims. The
+        layout `[B, T, H, D]` is an exception, where it is certain: its H is one, and its T is not.
         """
         sequence_counts = (t.dims[0] for t in self.tensors if t.total and t.dims)
         if any(name in dim.names for dim in sequence_counts):
             return True
-        return not any(name in dim.names for tensor in self.tensors for dim in tensor.dims[-2:])
+        if self._has_heads_after_tokens:
+            tokens, heads = self.first_dims[1:3]
+            if name in (*tokens.names, *heads.names):
+                return name in heads.names
+        return not self._is_in_last_two_dims(name)
+
+    def _is_in_last_two_dims(self, name: str) -> bool:
+        return any(name in dim.names for tensor in self.tensors for dim in tensor.dims[-2:])
+
+    @functools.cached_property
+    def _likely_token_count(self) -> Size | None:
+        """Return the T of a first tensor that may be `[B, T, H, D]`, if T looks like a batch.
+
+        It is told from the H of `[B, H, L, D]` by its name, or by exceeding the next dim in the
+        user's example.
+        """
+        if not self.tensors or len(self.first_dims) < 4 or len(self.first_dims[1].names) != 1:
+            return None
+        size = self.size_named[self.first_dims[1].names[0]]
+        if size.allowed or size.broadcasts_to or self._is_in_last_two_dims(size.name):
+            return None
+        examples = {each.name: each.example for each in self.sizes}
+        second, third = (dim.evaluate(examples) for dim in self.first_dims[1:3])
+        is_longer = self.tensors[0].stored_at is not None and second > third
+        is_named_so = size.name in ("T", "L", "S") or "seq" in size.name.lower()
+        return size if is_longer or is_named_so else None
+
+    @functools.cached_property
+    def _has_heads_after_tokens(self) -> bool:
+        """Return whether the user's names, or a loop over T alone, confirm `[B, T, H, D]`."""
+        if not (tokens := self._likely_token_count):
+            return False
+        heads = self.first_dims[2].names
+        looped = {name for term in self.loop_steps for name in term.names}
+        is_named_so = any(name.startswith("H") or "head" in name.lower() for name in heads)
+        if self.tensors[0].stored_at is None and is_named_so:
+            return True
+        return tokens.name in looped and looped.isdisjoint(heads)
 
     @functools.cached_property
     def batch_sizes(self) -> list[Size]:
@@ -104,22 +142,8 @@ class Signature:
 
     @functools.cached_property
     def sequence_sizes(self) -> list[Size]:
-        """Return the T of a first tensor `[B, T, H, D]`, which looks like a batch but is tiled.
-
-        It is told from the H of `[B, H, L, D]` by its name, or by exceeding the next dim in the
-        user's example.
-        """
-        if not self.tensors or len((first := self.tensors[0]).dims) < 4:
-            return []
-        examples = {size.name: size.example for size in self.sizes}
-        second, third = (dim.evaluate(examples) for dim in first.dims[1:3])
-        is_longer = first.stored_at is not None and second > third
-        return [
-            size
-            for size in self.batch_sizes
-            if first.dims[1].names == (size.name,) and not size.allowed
-            if is_longer or size.name in ("T", "L", "S") or "seq" in size.name.lower()
-        ]
+        """Return the batch size that may well be the T of `[B, T, H, D]`, as a list of 0 or 1."""
+        return [size for size in self.batch_sizes if size == self._likely_token_count]
 
     def tiled_index(self, size: Size) -> int:
         """Return the index of a size in `tiled_sizes`, where the innermost has 0."""

@@ -352,3 +352,9 @@ def test_offsets_may_be_cached_by_their_object_but_not_by_their_address(key_of, 
     op = Op("sums", lambda x, offsets: sums(x, offsets.tolist()), make=make, dtypes=["float32"])
     case = op.inputs.with_sizes(op.inputs.signatures[0].case(), {"T": 67})
     assert judge(FunctionUnderTest(op, caching, adapter_for("cpu")), case).status == status
+
+
+def test_special_values_meet_many_tokens_if_the_heads_are_named_after_them():
+    op = Op("f", lambda x: x.cumsum(1), {"x": "B T H D"}, dtypes=["float32"])
+    special = [case.sizes for case in fixed_cases(op.inputs) if case.values == "peak"]
+    assert special and all(sizes["T"] > 16 > sizes["H"] for sizes in special)
