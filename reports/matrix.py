@@ -4,9 +4,9 @@ A cell is green only if it can be relied on. One whose cases pass is still amber
 work in some of them, or if it was barely checked: it has few cases, or lacks classes of input that
 the op was given in other dtypes.
 
-The broad classes of input are strided inputs, sizes past a tile, and unusual values. Tables and
-findings list theirs under the key `sorts`. Each cell shows one `Tally`. A `Side` holds the results
-of one device or one run, and a finding is the report of one bug.
+The broad classes of input are strided inputs, sizes past a tile, and unusual values. The key
+`sorts` of a row or a finding lists the classes that its input has. Each cell shows one `Tally`. A
+`Side` holds the results of one device or one run, and a finding is the report of one bug.
 """
 
 import collections

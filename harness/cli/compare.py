@@ -118,7 +118,10 @@ def _impl_of_program(run: Run, settings: Settings, run_missing: bool) -> str:
 def _run_missing(
     settings: Settings, choices: Sequence[Choice], any_profile: bool, captured: Path | None
 ) -> list[str]:
-    """Make the runs that each vendor lacks, and return warnings for those that cannot be made."""
+    """Make the runs that each vendor lacks, and return warnings for those that cannot be made.
+
+    With `any_profile`, a stored run counts whether it was quick, default or long.
+    """
     from ..runs.stages.missing import make_missing  # it imports torch
 
     plain = replace(settings, against="", ray="", devices="", shape=(), dim="")
@@ -131,7 +134,8 @@ def _run_missing(
             for_vendor = replace(plain, vendor=name, impl=(impl,))
             return list(make_missing(for_vendor, any_profile, should_explain, bars))
 
-    # Shrinking is slow, and only what breaks on the target is shown with a repro.
+    # To explain a fault is to find its smallest input, its line and a repro script. That is slow,
+    # so it is done only for the faults that the target has and the baseline lacks.
     baseline, target = choices
     warnings = make(*baseline, lambda case_id, kind: False)
     table = side_named(

@@ -80,6 +80,11 @@ class Case:
     invariant: str = ""
 
     @property
+    def tests_overflow(self) -> bool:
+        """Whether the case looks for offsets or grids that overflow, on tensors with no memory."""
+        return self.invariant == LARGE_SIZES
+
+    @property
     def numel(self) -> int:
         return math.prod(self.shape)
 

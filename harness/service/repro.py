@@ -31,7 +31,7 @@ from ..judging.oracles import bound, closeness
 from ..judging.oracles.oracle import RandomOracle
 from ..judging.oracles.values import ValueOracle
 from ..judging.prepared_case import CPU, PreparedCase
-from ..model.case import LARGE_SIZES, Case
+from ..model.case import Case
 from ..model.faults import IMPORT_ERRORS, Kind
 from ..project import implementations
 from ..workers.setup import Setup
@@ -80,7 +80,7 @@ def script(
         request: The finding, and the paths as the user's machine sees them.
     """
     case, kind = Case.from_json(request.finding.case), request.finding.kind
-    if case.invariant == LARGE_SIZES and not setup.interpreted:
+    if case.tests_overflow and not setup.interpreted:
         setup = dataclasses.replace(setup, emulate=True)
     if request.finding.config and not case.invariant:
         case = case.replace(config=case.config or under_test.default_config)

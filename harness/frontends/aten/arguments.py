@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ...inputs.call import DeviceArg, GeneratorArg, TensorArg
 from ...inputs.layouts import place
 from ...judging.oracles.trace import QuietMode
-from ...model.case import CASE_DTYPE, LARGE_SIZES, Case
+from ...model.case import CASE_DTYPE, Case
 from . import families, schemas, values
 from .operands import BACKWARD_OF, DIFFERENTIATE, Operand, forward_op, operands, parse_operand
 
@@ -91,7 +91,7 @@ def describe_arguments(case: Case) -> NamedArgs:
         return _arguments_in_case(case, from_operand)
     elements = max((operand.numel for operand in operands(case).values()), default=case.numel)
     # In a test of large sizes, a small input may have a result of many GB, as when it is upsampled.
-    is_small = elements <= _MAX_CPU_ELEMENTS and case.invariant != LARGE_SIZES
+    is_small = elements <= _MAX_CPU_ELEMENTS and not case.tests_overflow
     device = torch.device("cpu" if is_small else "meta")
     named_args = make_arguments(case, device)
     return {name: from_tensor(name, value) for name, value in named_args.items()}

@@ -48,7 +48,7 @@ class AtenInputs(OpInputs):
 
     @functools.cached_property
     def signatures(self) -> Sequence[Signature]:
-        """Return the signatures for drawn cases. Their sizes only grow from some that aten took."""
+        """Return the signatures for drawn cases, each starting at sizes that aten accepted."""
         signatures = []
         for resizable in catalogue.cases_of(self.name).resizable:
             signature = AtenSignature.of(
@@ -134,6 +134,7 @@ class AtenInputs(OpInputs):
         return list(self.signature(case).size_named)
 
     def elements(self, case: Case) -> int:
+        """Return the element count of the case's largest tensor."""
         return max([case.numel, *(operand.numel for operand in operands(case).values())])
 
     def work(self, case: Case) -> int:

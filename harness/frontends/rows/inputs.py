@@ -108,6 +108,7 @@ class RowInputs(OpInputs):
         return suited[:2] if case.values in suited else ()
 
     def special_distributions(self, case: Case) -> Sequence[str]:
+        """Return the distributions that suit the case, except the first and plainest."""
         return self.suited_distributions(case)[1:]
 
     def distribution_of(self, case: Case, tensor: TensorParameter) -> str:

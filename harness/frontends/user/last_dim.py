@@ -10,7 +10,7 @@ from typing import Any
 
 from ...inputs.parameters import Choice
 from ...inputs.sizes import Sizes
-from ...model.case import HUGE, LARGE_SIZES, Case
+from ...model.case import HUGE, Case
 from ...model.errors import HarnessError
 from ...project import cells
 from ..rows.inputs import RowInputs
@@ -46,7 +46,8 @@ class LastDimInputs(RowInputs):
         return value_for_label(case.arg(choice.name), self._arguments[choice.name])
 
     def is_valid(self, case: Case) -> bool:
-        fits = case.numel < HUGE or case.invariant == LARGE_SIZES
+        """Also require a dtype that the op takes, and tensors that fit in memory or need none."""
+        fits = case.numel < HUGE or case.tests_overflow
         return super().is_valid(case) and case.dtype in self.dtypes and fits
 
     def extra_cases(self) -> Iterator[Case]:

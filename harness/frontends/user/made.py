@@ -23,7 +23,7 @@ from ...inputs.op_inputs import OpInputs
 from ...inputs.parameters import Choice, Domain, Scalar, TensorParameter
 from ...inputs.signature import Signature
 from ...inputs.sizes import Dim, Sizes
-from ...model.case import LARGE_SIZES, Case
+from ...model.case import Case
 from .example import Example
 from .inputs import Definition, MakerError, UserInputs
 from .reproducible import reproducibly
@@ -117,7 +117,7 @@ class MadeInputs(UserInputs):
         signature = self.signature(case)
         elements = max(math.prod(tensor.shape(case.sizes)) for tensor in signature.tensors)
         example, case_for_make = None, _for_make(case)
-        if case.invariant == LARGE_SIZES:
+        if case.tests_overflow:
             example = self._build(case_for_make, HollowTensors())
         elif elements > _MAX_CPU_ELEMENTS:
             try:

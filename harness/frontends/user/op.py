@@ -223,7 +223,7 @@ class Op(Spec):
         )
 
     def inferred(self, limits: TimeLimits | None = None) -> Sequence[Signature]:
-        """Return the op's signatures, which the first call infers in a child process.
+        """Return the op's signatures, which are inferred once, in a child process.
 
         There are none for tensors described as `full`, `last` or `rows`, which need no inference.
         """

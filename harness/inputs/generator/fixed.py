@@ -52,7 +52,7 @@ _MAX_QUICK_EXAMPLE_WORK = 2**18
 def fixed_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     """Return the op's fixed cases, each with whether the quick profile has it.
 
-    The op's hand-picked cases come first, and then the generated ones. Some may not be valid.
+    The op's hand-picked cases come first, and then those built by rule. Some may not be valid.
     """
     if inputs.is_generated_in_advance:
         return inputs.listed_cases()

@@ -12,7 +12,6 @@ from ...model.case import (
     CUDA_GRAPH,
     DETERMINISTIC,
     ISOLATION,
-    LARGE_SIZES,
     NEW_PROCESS,
     TRAINING,
     Case,
@@ -43,7 +42,7 @@ def judge_invariant(under_test: FunctionUnderTest, case: Case) -> Outcome:
 
 def _judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """Run the check for the case's invariant, with the autotune configs that it needs."""
-    if case.invariant == LARGE_SIZES:
+    if case.tests_overflow:
         with watching_configs(1):
             return large_sizes.judge_large_sizes(under_test, case)
     ordinary_case = case.replace(invariant="", config=0)

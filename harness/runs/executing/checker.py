@@ -18,7 +18,6 @@ from ...model.case import (
     CUDA_GRAPH,
     DETERMINISTIC,
     HUGE,
-    LARGE_SIZES,
     NEW_PROCESS,
     OTHER_DEVICE,
     STREAMS,
@@ -170,7 +169,7 @@ class Checker:
             dtypes |= {tensor.dtype for tensor in tensors}
         if missing := dtypes.intersection(self._vendor.missing_dtypes):
             return Outcome(Status.UNSUPPORTED, reason=f"{self._vendor.name} has no {min(missing)}")
-        if self.on_gpu or case.invariant == LARGE_SIZES:
+        if self.on_gpu or case.tests_overflow:
             return None
         if case.scenario in (STREAMS, OTHER_DEVICE) or case.invariant == CUDA_GRAPH:
             return skipped(Obstacle.NO_GPU, "needs a GPU: streams, devices and CUDA graphs")
@@ -224,7 +223,7 @@ class Checker:
         """
         if unrunnable := self.cannot_run(case):
             return unrunnable
-        if case.invariant == LARGE_SIZES:
+        if case.tests_overflow:
             return self._judge_large_sizes(worker, case)
         if case.invariant == NEW_PROCESS:
             return self.compare_processes(worker, [case])[case]

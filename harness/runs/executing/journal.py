@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ...model.case import LARGE_SIZES, Case
+from ...model.case import Case
 from ...model.errors import HarnessError
 from ...model.faults import Outcome, Status
 from ...model.header import Finding, Header
@@ -90,7 +90,7 @@ class Journal:
         self, measure: Measure, impl: str, case: Case, outcome: Outcome, **fields: Any
     ) -> Record:
         """Store an outcome, and return its record. `fields` are added to the record."""
-        evidence = Evidence.EMULATED if case.invariant == LARGE_SIZES else self.run.header.evidence
+        evidence = Evidence.EMULATED if case.tests_overflow else self.run.header.evidence
         record = Record.of(measure, impl, case, evidence, outcome, **fields)
         self.writer.append(record)
         self._report_withdrawn = self._report_withdrawn or withdraw_report_if_failing(

@@ -14,7 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ...inputs.traits import needs
-from ...model.case import ATEN, FLOATS, LARGE_SIZES, NEW_PROCESS, Case
+from ...model.case import ATEN, FLOATS, NEW_PROCESS, Case
 from ...model.errors import HarnessError
 from ...model.faults import JUDGED, Fault, Kind, Outcome, Status
 from ...model.header import Finding
@@ -88,7 +88,7 @@ class Explainer:
             seconds = 0
         inputs = plan.all_specs[op].inputs
         # These cases have huge tensors that take no memory, and need a search of their own.
-        if huge := {c: fault for c, fault in failures.items() if c.invariant == LARGE_SIZES}:
+        if huge := {c: fault for c, fault in failures.items() if c.tests_overflow}:
             gating = {c: fault for c, fault in huge.items() if plan.policy.gates(c, fault)}
             search_s = max(seconds, _QUICK_SHRINK_S) if seconds else 0
             huge_cause = cause_at_smallest_sizes(inputs, gating or huge, judge, search_s)

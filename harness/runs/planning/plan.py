@@ -20,7 +20,7 @@ from ...frontends.loading import BUILT_IN_SPECS, Specs, load_specs
 from ...isolation.child import TimeLimits
 from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import time_limit
-from ...model.case import ATEN, GRADIENT, HUGE, LARGE_SIZES, Case
+from ...model.case import ATEN, GRADIENT, HUGE, Case
 from ...model.errors import HarnessError
 from ...model.faults import TextEnum
 from ...model.record import Measure
@@ -212,7 +212,7 @@ class Plan:
 
     def elements(self, case: Case) -> int:
         """Return the element count of the case's largest input, as a measure of its memory."""
-        if case.invariant == LARGE_SIZES:  # its tensors have addresses, but take no memory
+        if case.tests_overflow:  # its tensors have addresses, but take no memory
             return 0
         if self.captured and not case.arg("call"):  # a launch or a crash has no stored tensors
             return case.numel

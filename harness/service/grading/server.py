@@ -6,12 +6,10 @@ and a solution is code that was submitted for it. A case is one input of a probl
 
 import contextlib
 import functools
-import importlib
 import os
 import time
 import warnings
 from dataclasses import dataclass
-from unittest import mock
 
 import numpy as np
 import torch
@@ -78,10 +76,6 @@ def preload() -> None:
     with contextlib.suppress(Exception):
         if not hooks.is_interpreting():
             launch_calls.hash_the_compiler()
-            # Each worker, and many solutions, would spend seconds on this. The variable keeps the
-            # import from starting CUDA, after which no process could be forked.
-            with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
-                importlib.import_module("torch._dynamo")
 
 
 class GradingServer:
