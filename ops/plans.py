@@ -27,7 +27,7 @@ _MEDIUM_ROW = 4096  # Contiguous rows up to this length are never split.
 _WIDE_ROW = 32768  # Contiguous rows up to this length are never pipelined.
 _LOOSE = 0.7  # A row is loose if it fills less than this share of the next power of two.
 _MAX_PIPELINED_BLOCKS = 512  # for each row, since one program merges the statistics of them all
-_CACHED_BYTES = 2**25  # A smaller input is still in L2 when a second launch reads it.
+CACHED_BYTES = 2**25  # A smaller input is still in L2 when a second launch reads it.
 _MAX_GROUPED_ROWS = 1024  # in one tile
 # A slab of this size is large enough to repay merging the groups, and small enough to stay in L2.
 _GROUPED_BYTES = range(2**16, 2**18 + 1)
@@ -214,7 +214,7 @@ def choose(
             tile = tile._replace(lag=0)
         return kind, _fit(tile, problem, target, cols)
 
-    cached = problem.nbytes < _CACHED_BYTES
+    cached = problem.nbytes < CACHED_BYTES
     if problem.outer_dim:
         kind = _outer_dim_kind(problem, target, cols)
     else:

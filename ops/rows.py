@@ -79,6 +79,11 @@ class RowView:
         """Whether the first tensor is made of slabs: contiguous (reduced, inner) matrices."""
         return (self.middle.size, self.reduced.strides[0]) == (1, self.inner.size)
 
+    @property
+    def slabs_adjoin(self) -> bool:
+        """Whether each of the first tensor's slabs starts where the one before it ends."""
+        return self.outer.size == 1 or self.outer.strides[0] == self.reduced.size * self.inner.size
+
     def grouped(self, groups: int) -> "RowView":
         """Cut each row of a slab into `groups` rows; row g has the columns g, g + groups, etc.
 

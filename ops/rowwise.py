@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from . import relayout, scheduling, tuning
+from . import relayout, scheduling, slab_plans, tuning
 from .kernels import formulas
 from .launch import device_guard, dispatch_modes, empty_on_cuda, is_on_cuda, needs_device_switch
 from .plans import LaunchPlan, RowProblem, group_count
@@ -250,7 +250,16 @@ def _prepare(
     may_drift = formula >= formulas.PROD.value and problem.length > _DRIFTING_FACTORS
     if may_drift and x_dtype == (cast or out_dtype) == torch.float32 and target.has_float64:
         accumulator = torch.float64
-    if (groups := group_count(problem, target)) > 1 and aligned and same_strides and rows.has_slabs:
+    kernel_formula = scheduling.KernelFormula(
+        formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
+    )
+    has_slabs = aligned and same_strides and rows.has_slabs
+    is_flat = has_slabs and outer_dim and rows.slabs_adjoin and not problem.y_per_row
+    if is_flat and (launches := slab_plans.schedule(kernel_formula, rows, problem, target)):
+        if trial:
+            trial.table = tuning.path_of(target)  # It has no kind, and so nothing to tune.
+        return _Prepared((*out_layout, *launches, accumulator))
+    if (groups := group_count(problem, target)) > 1 and has_slabs:
         rows = rows.grouped(groups)
         problem = dataclasses.replace(
             problem,
@@ -261,9 +270,6 @@ def _prepare(
             groups=groups,
         )
     plan = tuning.plan_for(problem, target, trial)
-    kernel_formula = scheduling.KernelFormula(
-        formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
-    )
     schedule = scheduling.schedule(kernel_formula, rows, problem, plan, target)
     resizable = not (plan.lag or target.fixed_grid)
     call = (*out_layout, *schedule, accumulator)

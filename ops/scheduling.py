@@ -40,7 +40,7 @@ def schedule(
     formula: KernelFormula, rows: RowView, problem: RowProblem, plan: LaunchPlan, target: Target
 ) -> Launches:
     """Return the launches that carry out `plan`, and the number of scratch elements they need."""
-    builder = _LaunchBuilder(formula, rows, problem, plan, target)
+    builder = LaunchBuilder(formula, rows, problem, plan, target)
     if problem.groups > 1:
         return _streamed(builder)
     if builder.column_blocks == 1:
@@ -56,7 +56,7 @@ def schedule(
 
 
 @dataclass(frozen=True)
-class _LaunchBuilder:
+class LaunchBuilder:
     """Works out the kernel arguments of one call. `kernels.schedules` explains each of them."""
 
     formula: KernelFormula
@@ -132,7 +132,7 @@ class _LaunchBuilder:
         return Build(kernel, self.target, **options).launch_for(programs, scalars)
 
 
-def _single_pass(builder: _LaunchBuilder) -> Launches:
+def _single_pass(builder: LaunchBuilder) -> Launches:
     """Schedule rows that fit in one tile."""
     problem, plan, target = builder.problem, builder.plan, builder.target
     reduces, cols = builder.formula.reduces, plan.block_cols
@@ -152,7 +152,7 @@ def _single_pass(builder: _LaunchBuilder) -> Launches:
     return (launch,), 0
 
 
-def _packed(builder: _LaunchBuilder) -> Launches:
+def _packed(builder: LaunchBuilder) -> Launches:
     """Schedule short unaligned rows that are written as one flat array."""
     launch = builder.launch(
         schedules.packed,
@@ -165,12 +165,12 @@ def _packed(builder: _LaunchBuilder) -> Launches:
     return (launch,), 0
 
 
-def _streamed(builder: _LaunchBuilder) -> Launches:
+def _streamed(builder: LaunchBuilder) -> Launches:
     """Schedule long rows, each of which one program loops over."""
     return (builder.launch(schedules.streamed, builder.tiles),), 0
 
 
-def _split(builder: _LaunchBuilder) -> Launches:
+def _split(builder: LaunchBuilder) -> Launches:
     """Schedule long rows that several programs share: the first pass, a merge, the second pass."""
     plan, target, tiles = builder.plan, builder.target, builder.tiles
     n_splits = min(plan.splits, builder.column_blocks)
@@ -198,7 +198,7 @@ def _split(builder: _LaunchBuilder) -> Launches:
     return tuple(launches), plan.scratch_size(builder.problem, target)
 
 
-def _pipelined(builder: _LaunchBuilder) -> Launches:
+def _pipelined(builder: LaunchBuilder) -> Launches:
     """Schedule both passes as one launch, after a launch that zeroes its counters."""
     problem, plan = builder.problem, builder.plan
     tiles, n_splits = builder.tiles, builder.column_blocks

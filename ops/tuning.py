@@ -65,7 +65,7 @@ def plan_for(problem: RowProblem, target: Target, active_trial: TileTrial | None
 
     If a saved table gives a plan that the kernels cannot run, the built-in table is used instead.
     """
-    path = _path(target)
+    path = path_of(target)
     table = _table(path)
     kind, plan = choose(problem, target, table)
     if table is not BUILT_IN and not allows(plan, problem, target):
@@ -193,7 +193,7 @@ def save(path: Path, timed: Sequence[TimedCase], prunes: bool) -> list[dict[str,
     ]
 
 
-def _path(target: Target) -> Path:
+def path_of(target: Target) -> Path:
     """Return where the saved table for `target` is, or would be."""
     folders = os.environ.get("TRITON_OP_HARNESS_PLANS"), os.environ.get("XDG_CACHE_HOME")
     return _path_in(*folders, f"{target.name} {target.cores}")

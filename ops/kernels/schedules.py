@@ -67,13 +67,13 @@ COUNTS = ["n_tiles", "n_splits", "n_steps"]
 if hasattr(tl, "gather"):
 
     @triton.jit
-    def _gather(values, index):
+    def gather(values, index):
         return tl.gather(values, index, 0)
 
 else:  # No plan uses it on such a Triton, but Triton hashes every function that a kernel names.
 
     @triton.jit
-    def _gather(values, index):
+    def gather(values, index):
         tl.static_assert(False, "this Triton has no tl.gather")
 
 
@@ -160,7 +160,7 @@ def _store_flat(
     row = tl.minimum(tl.umulhi(offs.to(tl.uint32), reciprocal).to(tl.int32), row_max.shape[0] - 1)
     offs_n, mask = tl.zeros((1, 1), tl.int32), (offs < n_elements)[:, None]
     x, y = load_tile(OP, x_ptr, offs, 0, y_ptr, offs, 0, offs_n, mask, ACC_DTYPE, CAST_DTYPE, "")
-    store_elements(OP, out_ptr, offs, 0, offs_n, mask, x, y, _gather(row_max, row), _gather(acc, row), "")
+    store_elements(OP, out_ptr, offs, 0, offs_n, mask, x, y, gather(row_max, row), gather(acc, row), "")
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_cols", "reciprocal"])
@@ -278,7 +278,7 @@ def streamed(
         for level in tl.static_range(3):  # Merge up to 8 groups, doubling the distance each time.
             if GROUPS >> level > 1:
                 partners = (offs_m + (n_inner // GROUPS << level)) % n_inner
-                row_max, acc = merge_stats(OP, row_max, acc, _gather(row_max, partners), _gather(acc, partners))
+                row_max, acc = merge_stats(OP, row_max, acc, gather(row_max, partners), gather(acc, partners))
 
         if stats_ptr is not None:
             store_stats(stats_ptr, n_tiles + tile * n_splits + split, offs_m, row_max, acc, BLOCK_M)

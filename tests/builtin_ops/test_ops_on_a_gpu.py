@@ -135,6 +135,25 @@ def test_large_channels_last_inputs_with_any_number_of_classes(ops, dtype, side,
     torch.testing.assert_close(actual, tuple(x.to(dtype) for x in expected), equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((3, 900_001, 7), torch.bfloat16),
+        ((1, 300_007, 61), torch.float16),
+        ((2, 1_400_001, 3), torch.float32),
+    ],
+)
+def test_slabs_of_a_few_very_long_rows(ops, shape, dtype):
+    x, g = (torch.randn(shape, dtype=dtype, device="cuda") for _ in range(2))
+    x[0, :-1, 0], x[-1, -1, -1], x[-1, 0, 1] = -torch.inf, torch.nan, 20
+    y = ops.log_softmax(x, 1)
+    actual = (y, ops.logsumexp(x, 1), ops.log_softmax_backward(g.abs() / 1e6, y, 1, dtype))
+    x, g = x.double(), (g.abs() / 1e6).double()
+    total = x.logsumexp(1, keepdim=True)
+    expected = (x - total, total[:, 0], g - y.double().exp() * g.sum(1, True))
+    torch.testing.assert_close(actual, tuple(x.to(dtype) for x in expected), equal_nan=True)
+
+
 def test_dense_layouts_are_read_in_place(ops):
     x = torch.randn(32, 64, 56, 56, device="cuda")
     for view in (x.to(memory_format=torch.channels_last), x.view(2048, -1).t()):

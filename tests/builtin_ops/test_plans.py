@@ -10,7 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from conftest import DEVICE
 
-_MODULES = ("plans", "targets", "tuning", "rowwise", "tile_sizes", "scheduling")
+_MODULES = ("plans", "targets", "tuning", "rowwise", "tile_sizes", "scheduling", "slab_plans")
 
 
 @pytest.fixture
@@ -123,6 +123,22 @@ def test_slabs_of_odd_inner_size_are_read_in_groups(ops, internals, monkeypatch,
     x, g = x.double(), g.double()
     expected = (x.log_softmax(1).half(), (g - y.double().exp() * g.sum(1, True)).half())
     torch.testing.assert_close((y, grad_input), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 4301, 3)])
+def test_slabs_are_right_when_read_as_flat_arrays(ops, internals, monkeypatch, shape):
+    monkeypatch.setattr(internals.slab_plans, "CACHED_BYTES", 0)
+    monkeypatch.setattr(internals.slab_plans, "_LEAST_SLAB_BYTES", 0)
+    target = internals.targets.Target("nvidia", 2, nvidia=True, has_gather=True)
+    monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
+    x, g = (torch.randn(shape, device=DEVICE) for _ in range(2))
+    x[0, : shape[1] - 1, 0], x[-1, -1, -1], x[1, 0, 0] = -torch.inf, torch.nan, 9
+    with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
+        y = ops.log_softmax(x, 1)
+        assert not trial.kind
+        results = y, ops.logsumexp(x, 1), ops.log_softmax_backward(g, y, 1, x.dtype)
+    expected = x.log_softmax(1), x.logsumexp(1), g - y.exp() * g.sum(1, True)
+    torch.testing.assert_close(results, expected, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("length", [2, 3, 16, 17, 32])
