@@ -54,7 +54,7 @@ reference-runs: ascend-compiler
 
 # Tunes the table that ships with `ops`, on this GPU. If it is stopped, run it again to go on.
 tiles: .venv/installed
-	TRITON_OP_HARNESS_PLANS=$(CURDIR)/results/tiles $(BIN)/harness tune
+	TRITON_OP_HARNESS_PLANS=$(CURDIR)/results/tiles $(BIN)/harness tune --candidates 5
 	mv results/tiles/*.json ops/tiles.json
 
 # The verdict tests on the oldest and the newest stack. Each takes several GB.

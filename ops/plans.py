@@ -1,7 +1,7 @@
-"""Launch plans: how a problem is cut into tiles on a target.
+"""Launch plans: how a call is cut into tiles on a target.
 
-`choose` sorts a problem into a kind, looks up that kind's tile in a tuning table, and fits the tile
-to the problem and the target. This is plain arithmetic with no tensors, so any machine can compute
+`choose` sorts a call into a kind, looks up that kind's tile in a tuning table, and fits the tile
+to the call and the target. This is plain arithmetic with no tensors, so any machine can compute
 the plan for any device.
 """
 
@@ -16,7 +16,7 @@ from .tile_sizes import (
     LAST_DIM,
     OUTER_DIM,
     PIPELINED,
-    ProblemKind,
+    ShapeKind,
     Table,
     Tile,
     entry_for,
@@ -35,7 +35,7 @@ _SCRATCH_BYTES = 990_000  # This stays under 1 MB after the allocator has rounde
 
 
 @dataclass(frozen=True)
-class RowProblem:
+class RowGeometry:
     """What the planner knows about a call: its sizes, and how its rows lie in memory.
 
     A softmax over the last dim of a contiguous float32 (64, 1000) tensor has `rows=64`, `inner=64`
@@ -55,9 +55,9 @@ class RowProblem:
         y_per_row: Whether the second input has one value for each row.
         is_product: Whether the op is `prod`, which has far less arithmetic than a sum of exps.
         contiguous_rows: Whether, in every tensor, each row starts where the previous one ends.
-        divisor: For an `outer_dim` problem, the result of `RowView.alignment`.
-        mixed: Whether the problem is `outer_dim` although some tensor has dense rows.
-        channels_last: Whether the problem is `mixed` and that tensor is the first input.
+        divisor: For an `outer_dim` call, the result of `RowView.alignment`.
+        mixed: Whether the call is `outer_dim` although some tensor has dense rows.
+        channels_last: Whether the call is `mixed` and that tensor is the first input.
         groups: The number of these rows that make up one true row; see `RowView.grouped`.
     """
 
@@ -84,7 +84,7 @@ class RowProblem:
 
     @property
     def alignment(self) -> str:
-        """The `ProblemKind.alignment` of an `outer_dim` problem.
+        """The `ShapeKind.alignment` of an `outer_dim` call.
 
         Skewed rows can move in vectors, but their tiles share cache sectors.
         """
@@ -94,7 +94,7 @@ class RowProblem:
 
     @property
     def vector(self) -> int:
-        """The number of rows that one load covers, in an `outer_dim` problem."""
+        """The number of rows that one load covers, in an `outer_dim` call."""
         return min(self.divisor, 16 // self.element_bytes)
 
     @property
@@ -148,7 +148,7 @@ class RowProblem:
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """The tile and the schedule for one problem on one target.
+    """The tile and the schedule for one call on one target.
 
     A tile that spans the row means a single pass, and a narrower one means a loop over the row.
     `LaunchPlan(1, 4096, 8, splits=4)` has 4 programs share each row, 4,096 columns at a time.
@@ -174,73 +174,75 @@ class LaunchPlan:
     overlaps: bool = False
     keeps: bool = False
 
-    def ring_size(self, problem: RowProblem, target: Target) -> int:
+    def ring_size(self, geometry: RowGeometry, target: Target) -> int:
         """Return for how many tiles at a time the pipelined kernel keeps its blocks' statistics."""
-        tiles = problem.tiles(self.block_rows, target)
+        tiles = geometry.tiles(self.block_rows, target)
         if self.block_rows == 1:
             return tiles
-        return min(tiles, 3 + 2 * self.lag // problem.column_blocks(self.block_cols, target))
+        return min(tiles, 3 + 2 * self.lag // geometry.column_blocks(self.block_cols, target))
 
-    def scratch_size(self, problem: RowProblem, target: Target) -> int:
+    def scratch_size(self, geometry: RowGeometry, target: Target) -> int:
         """Return the number of elements in the scratch buffer that `kernels.stats` lays out."""
-        tiles = problem.tiles(self.block_rows, target)
-        blocks = problem.column_blocks(self.block_cols, target)
+        tiles = geometry.tiles(self.block_rows, target)
+        blocks = geometry.column_blocks(self.block_cols, target)
         if self.lag:  # The pipelined kernel also needs a counter for each tile.
-            return (tiles + self.ring_size(problem, target) * blocks) * 2 * self.block_rows + tiles
+            return (tiles + self.ring_size(geometry, target) * blocks) * 2 * self.block_rows + tiles
         return tiles * (1 + min(self.splits, blocks)) * 2 * self.block_rows
 
 
 def choose(
-    problem: RowProblem, target: Target, table: Table
-) -> tuple[ProblemKind | None, LaunchPlan]:
-    """Return the kind of `problem` and its plan. The kind is None if the target uses no table."""
-    max_elements = target.max_tile * 4 // problem.accumulator_bytes
-    cols = max(next_power_of_2(problem.body_length(target)), 2)
+    geometry: RowGeometry, target: Target, table: Table
+) -> tuple[ShapeKind | None, LaunchPlan]:
+    """Return the kind of `geometry` and its plan. The kind is None if the target uses no table."""
+    max_elements = target.max_tile * 4 // geometry.accumulator_bytes
+    cols = max(next_power_of_2(geometry.body_length(target)), 2)
     if target.fixed_grid:
-        return None, _fixed_grid_plan(problem, target, cols, max_elements)
+        return None, _fixed_grid_plan(geometry, target, cols, max_elements)
     if target.cores == 1:  # The interpreter takes as long for a small tile as for a large one.
-        rows = min(next_power_of_2(problem.inner), 32) if problem.outer_dim else 1
+        rows = min(next_power_of_2(geometry.inner), 32) if geometry.outer_dim else 1
         cols = min(cols, max_elements // rows)
-        return None, LaunchPlan(min(max_elements // cols, next_power_of_2(problem.rows)), cols, 4)
+        return None, LaunchPlan(min(max_elements // cols, next_power_of_2(geometry.rows)), cols, 4)
 
-    def fitted(kind: ProblemKind) -> tuple[ProblemKind, LaunchPlan]:
+    def fitted(kind: ShapeKind) -> tuple[ShapeKind, LaunchPlan]:
         """Complete `kind` with the family and the element size, and return it with its plan."""
-        family = "product" if problem.is_product else problem.family
-        kind = kind._replace(family=family, bytes=2 if problem.element_bytes <= 2 else 4)
+        family = "product" if geometry.is_product else geometry.family
+        kind = kind._replace(family=family, bytes=2 if geometry.element_bytes <= 2 else 4)
         tile = table[entry_for(kind, table) or kind]
-        if problem.groups > 1:
-            tile = tile._replace(rows=next_power_of_2(problem.inner), fill=0, lag=0)
-        if problem.outer_dim and cached:
+        if geometry.groups > 1:
+            tile = tile._replace(rows=next_power_of_2(geometry.inner), fill=0, lag=0)
+        if geometry.outer_dim and cached:
             tile = tile._replace(lag=0)
-        return kind, _fit(tile, problem, target, cols)
+        return kind, _fit(tile, geometry, target, cols)
 
-    cached = problem.nbytes < CACHED_BYTES
-    if problem.outer_dim:
-        kind = _outer_dim_kind(problem, target, cols)
+    cached = geometry.nbytes < CACHED_BYTES
+    if geometry.outer_dim:
+        kind = _outer_dim_kind(geometry, target, cols)
     else:
-        kind = _last_dim_kind(problem, target, cols)
-    if problem.family != "reduce" and (pipelined_kind := _pipelined_kind(kind, problem, cols)):
+        kind = _last_dim_kind(geometry, target, cols)
+    if geometry.family != "reduce" and (pipelined_kind := _pipelined_kind(kind, geometry, cols)):
         pipelined_kind, plan = fitted(pipelined_kind)
         # With fewer tiles than this, the two passes have no room to overlap.
-        if plan.lag and not cached and problem.rows >= 4 * plan.block_rows:
+        if plan.lag and not cached and geometry.rows >= 4 * plan.block_rows:
             return pipelined_kind, plan
     return fitted(kind)
 
 
-def group_count(problem: RowProblem, target: Target) -> int:
+def group_count(geometry: RowGeometry, target: Target) -> int:
     """Return into how many rows `RowView.grouped` should cut each row, or 1 if it gains nothing."""
-    slabs = problem.rows // problem.inner
-    slab_bytes = problem.nbytes * problem.inner // problem.rows
-    result_per_element = problem.outer_dim and problem.family != "reduce" and not problem.y_per_row
+    slabs = geometry.rows // geometry.inner
+    slab_bytes = geometry.nbytes * geometry.inner // geometry.rows
+    result_per_element = (
+        geometry.outer_dim and geometry.family != "reduce" and not geometry.y_per_row
+    )
     two_byte_accesses = (
-        problem.divisor == 1 and problem.element_bytes == 2 and problem.accumulator_bytes == 4
+        geometry.divisor == 1 and geometry.element_bytes == 2 and geometry.accumulator_bytes == 4
     )
     if not (target.has_gather and result_per_element and two_byte_accesses):
         return 1
     if slabs < target.cores or slab_bytes not in _GROUPED_BYTES:
         return 1
-    counts_that_fit = (n for n in (8, 4, 2) if n * problem.inner <= _MAX_GROUPED_ROWS)
-    return next((n for n in counts_that_fit if not problem.length % n), 1)
+    counts_that_fit = (n for n in (8, 4, 2) if n * geometry.inner <= _MAX_GROUPED_ROWS)
+    return next((n for n in counts_that_fit if not geometry.length % n), 1)
 
 
 def shape_class_of(rows: int, length: int, reduces: bool) -> tuple[object, ...] | None:
@@ -274,141 +276,141 @@ def _class_of_length(length: int) -> tuple[int, ...]:
     )
 
 
-def allows(plan: LaunchPlan, problem: RowProblem, target: Target) -> bool:
+def allows(plan: LaunchPlan, geometry: RowGeometry, target: Target) -> bool:
     """Return whether the kernels can run `plan` within the target's limits."""
     sizes = (plan.block_rows, plan.block_cols, plan.warps, plan.lanes)
     if min(*sizes, plan.splits, plan.lag + 1) < 1 or any(n & (n - 1) for n in sizes):
         return False
-    if problem.groups > 1 and plan.block_rows < problem.inner:
+    if geometry.groups > 1 and plan.block_rows < geometry.inner:
         return False
-    tile_elements = plan.block_rows * plan.block_cols * problem.accumulator_bytes // 4
+    tile_elements = plan.block_rows * plan.block_cols * geometry.accumulator_bytes // 4
     splits_fit = not target.fixed_grid or plan.splits <= target.cores
     fits = tile_elements <= target.max_tile and plan.warps <= target.max_warps and splits_fit
-    lanes_fit = plan.lanes == 1 or _may_use_lanes(problem, target, plan.block_cols, plan.lanes)
-    return fits and lanes_fit and (not plan.lag or _may_pipeline(plan, problem, target))
+    lanes_fit = plan.lanes == 1 or _may_use_lanes(geometry, target, plan.block_cols, plan.lanes)
+    return fits and lanes_fit and (not plan.lag or _may_pipeline(plan, geometry, target))
 
 
-def _may_pipeline(plan: LaunchPlan, problem: RowProblem, target: Target) -> bool:
+def _may_pipeline(plan: LaunchPlan, geometry: RowGeometry, target: Target) -> bool:
     """Return whether the pipelined kernel can run `plan` with little enough scratch."""
-    blocks = problem.column_blocks(plan.block_cols, target)
-    if not (target.nvidia and target.pipelining) or problem.family == "reduce":
+    blocks = geometry.column_blocks(plan.block_cols, target)
+    if not (target.nvidia and target.pipelining) or geometry.family == "reduce":
         return False
     if not 1 < blocks <= _MAX_PIPELINED_BLOCKS:
         return False
-    scratch_bytes = plan.scratch_size(problem, target) * problem.accumulator_bytes
-    return scratch_bytes < max(problem.nbytes // 100, _SCRATCH_BYTES)
+    scratch_bytes = plan.scratch_size(geometry, target) * geometry.accumulator_bytes
+    return scratch_bytes < max(geometry.nbytes // 100, _SCRATCH_BYTES)
 
 
-def _may_use_lanes(problem: RowProblem, target: Target, cols: int, lanes: int) -> bool:
+def _may_use_lanes(geometry: RowGeometry, target: Target, cols: int, lanes: int) -> bool:
     """Return whether the kernels can fold a tile of `cols` columns into `lanes` lanes."""
     streams = (
-        target.nvidia and problem.accumulator_bytes == 4 and problem.column_blocks(cols, target) > 1
+        target.nvidia
+        and geometry.accumulator_bytes == 4
+        and geometry.column_blocks(cols, target) > 1
     )
-    return 1 < lanes < cols and (streams or problem.loads_by_element(target))
+    return 1 < lanes < cols and (streams or geometry.loads_by_element(target))
 
 
 def _fixed_grid_plan(
-    problem: RowProblem, target: Target, cols: int, max_elements: int
+    geometry: RowGeometry, target: Target, cols: int, max_elements: int
 ) -> LaunchPlan:
     """Return a plan for Ascend's vector cores, with a tile that fills their on-chip buffer.
 
     There are only a few tile shapes, so that every one can be shown to compile.
     """
-    if problem.y_per_row:  # A broadcast `y` takes as much of the buffer as a strided tensor.
-        max_elements //= 4 if problem.dense else 2
-    if not problem.dense:  # A strided element takes 32 bytes of the buffer.
+    if geometry.y_per_row:  # A broadcast `y` takes as much of the buffer as a strided tensor.
+        max_elements //= 4 if geometry.dense else 2
+    if not geometry.dense:  # A strided element takes 32 bytes of the buffer.
         max_elements //= 4
     if cols <= 8:
         cols = 8
-    elif cols <= 64 or not problem.dense:
+    elif cols <= 64 or not geometry.dense:
         cols = 64
     else:
         cols = max_elements
     rows = max_elements // cols
-    return LaunchPlan(rows, cols, 4, max(1, target.cores // problem.tiles(rows, target)))
+    return LaunchPlan(rows, cols, 4, max(1, target.cores // geometry.tiles(rows, target)))
 
 
-def _outer_dim_kind(problem: RowProblem, target: Target, cols: int) -> ProblemKind:
-    """Classify an `outer_dim` problem whose rows fit in `cols` columns, a power of two."""
-    if problem.groups > 1:
-        return ProblemKind(GROUPED)
-    many_rows = problem.rows >= 32 * target.cores
+def _outer_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKind:
+    """Classify an `outer_dim` call whose rows fit in `cols` columns, a power of two."""
+    if geometry.groups > 1:
+        return ShapeKind(GROUPED)
+    many_rows = geometry.rows >= 32 * target.cores
     size = "short" if cols <= 32 else "narrow" if cols <= 256 else "medium"
-    if problem.channels_last and cols <= 1024:
-        alignment = "odd" if problem.loads_by_element(target) else ""
-        return ProblemKind(CHANNELS_LAST, "tiny" if cols <= 4 else size, alignment, cols=cols)
+    if geometry.channels_last and cols <= 1024:
+        alignment = "odd" if geometry.loads_by_element(target) else ""
+        return ShapeKind(CHANNELS_LAST, "tiny" if cols <= 4 else size, alignment, cols=cols)
     if cols > (1024 if many_rows else 128):
-        return ProblemKind(OUTER_DIM, alignment=problem.alignment)
-    loose = cols > 64 and problem.length < _LOOSE * cols
-    return ProblemKind(OUTER_DIM, size, problem.alignment, loose, cols=cols)
+        return ShapeKind(OUTER_DIM, alignment=geometry.alignment)
+    loose = cols > 64 and geometry.length < _LOOSE * cols
+    return ShapeKind(OUTER_DIM, size, geometry.alignment, loose, cols=cols)
 
 
-def _last_dim_kind(problem: RowProblem, target: Target, cols: int) -> ProblemKind:
-    """Classify any other problem whose rows fit in `cols` columns, a power of two."""
-    loose = problem.body_length(target) < _LOOSE * cols
-    if cols <= _SHORT_ROW and problem.ragged:
-        return ProblemKind(
-            LAST_DIM, "short", "odd", packed=problem.packs(target), cols=max(cols, 4)
-        )
+def _last_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKind:
+    """Classify any other call whose rows fit in `cols` columns, a power of two."""
+    loose = geometry.body_length(target) < _LOOSE * cols
+    if cols <= _SHORT_ROW and geometry.ragged:
+        return ShapeKind(LAST_DIM, "short", "odd", packed=geometry.packs(target), cols=max(cols, 4))
     if cols <= _SHORT_ROW:
-        return ProblemKind(LAST_DIM, "short", loose=loose and cols > 64)
+        return ShapeKind(LAST_DIM, "short", loose=loose and cols > 64)
     if cols <= _MEDIUM_ROW:
-        return ProblemKind(LAST_DIM, "medium", loose=loose and cols >= 1024, cols=max(cols, 1024))
-    if problem.rows < target.cores // 2:
+        return ShapeKind(LAST_DIM, "medium", loose=loose and cols >= 1024, cols=max(cols, 1024))
+    if geometry.rows < target.cores // 2:
         # Up to this length, a second launch would cost the host more than splitting saves the GPU.
-        longest_unsplit = 2**16 if problem.is_product else 2**14
-        return ProblemKind(LAST_DIM, "few" if cols > longest_unsplit else "unsplit")
+        longest_unsplit = 2**16 if geometry.is_product else 2**14
+        return ShapeKind(LAST_DIM, "few" if cols > longest_unsplit else "unsplit")
     if cols <= _WIDE_ROW:
-        return ProblemKind(LAST_DIM, "wider" if cols > 16384 else "wide", loose=loose, cols=cols)
-    return ProblemKind(LAST_DIM, "long", "odd" if problem.ragged else "")
+        return ShapeKind(LAST_DIM, "wider" if cols > 16384 else "wide", loose=loose, cols=cols)
+    return ShapeKind(LAST_DIM, "long", "odd" if geometry.ragged else "")
 
 
-def _pipelined_kind(kind: ProblemKind, problem: RowProblem, cols: int) -> ProblemKind | None:
+def _pipelined_kind(kind: ShapeKind, geometry: RowGeometry, cols: int) -> ShapeKind | None:
     """Return the kind to pipeline with, if the input would otherwise come from memory twice."""
     # Unaligned tiles share cache sectors, which on a longer row leave L2 before they are reused.
     is_long = not kind.size or (kind.size, kind.alignment) == ("medium", "odd")
-    if kind.layout == OUTER_DIM and is_long and (not problem.alignment or cols <= 16384):
+    if kind.layout == OUTER_DIM and is_long and (not geometry.alignment or cols <= 16384):
         along_rows = ""
-        if problem.mixed:
-            along_rows = "reads" if problem.channels_last else "writes"
-        return ProblemKind(PIPELINED, alignment=problem.alignment, along_rows=along_rows)
-    return ProblemKind(LAST_DIM, "long") if kind.size == "few" and cols > _WIDE_ROW else None
+        if geometry.mixed:
+            along_rows = "reads" if geometry.channels_last else "writes"
+        return ShapeKind(PIPELINED, alignment=geometry.alignment, along_rows=along_rows)
+    return ShapeKind(LAST_DIM, "long") if kind.size == "few" and cols > _WIDE_ROW else None
 
 
-def _fit(tile: Tile, problem: RowProblem, target: Target, row_width: int) -> LaunchPlan:
-    """Fit `tile` to the problem and the target. `row_width` is a row's length as a power of 2."""
-    words_per_element = problem.accumulator_bytes // 4
+def _fit(tile: Tile, geometry: RowGeometry, target: Target, row_width: int) -> LaunchPlan:
+    """Fit `tile` to the call and the target. `row_width` is a row's length as a power of 2."""
+    words_per_element = geometry.accumulator_bytes // 4
     max_elements = target.max_tile // words_per_element
     elements = tile.elements // words_per_element
     if tile.rows:
         if row_width <= 32:  # Such tiles wrap past the inner axis, or they would be too small.
-            available_rows = problem.rows
+            available_rows = geometry.rows
         else:
-            available_rows = max(problem.inner, min(1024 // row_width, problem.rows))
+            available_rows = max(geometry.inner, min(1024 // row_width, geometry.rows))
         rows = min(tile.rows, next_power_of_2(available_rows))
         cols = min(max(min(elements, max_elements) // rows, 1), row_width)
     else:
         cols = min(row_width, max_elements)
         rows = max(min(elements, max_elements) // cols, 1)
     threads = tile.warps * 32 * rows * cols // elements
-    if problem.y_per_row and not tile.rows:  # A reduction's backward needs more registers.
+    if geometry.y_per_row and not tile.rows:  # A reduction's backward needs more registers.
         threads *= 2
     warps = min(max(threads // target.warp_size, 1), target.max_warps)
     lanes = cols // tile.depth if tile.depth else 1
-    overlaps = tile.overlaps and problem.outer_dim
-    pipelined_lanes = lanes if overlaps and _may_use_lanes(problem, target, cols, lanes) else 1
+    overlaps = tile.overlaps and geometry.outer_dim
+    pipelined_lanes = lanes if overlaps and _may_use_lanes(geometry, target, cols, lanes) else 1
     for share in (1, 0.7, 0.5):  # A shorter lag needs less scratch.
         lag = int(tile.lag * share * target.cores)
         plan = LaunchPlan(rows, cols, warps, 1, pipelined_lanes, lag, tile.hints, overlaps)
-        if plan.lag and _may_pipeline(plan, problem, target):
+        if plan.lag and _may_pipeline(plan, geometry, target):
             return plan
-    if problem.outer_dim and cols < row_width and (not tile.depth or tile.lag):
+    if geometry.outer_dim and cols < row_width and (not tile.depth or tile.lag):
         # Use as many lanes as there are columns that the loads spread the threads over.
-        lanes = warps * target.warp_size * problem.vector // rows
+        lanes = warps * target.warp_size * geometry.vector // rows
     wanted_programs = target.cores * tile.fill * 32 // (warps * target.warp_size)
-    tiles = problem.tiles(rows, target)
-    splits_that_fit = _SCRATCH_BYTES // (tiles * 2 * rows * problem.accumulator_bytes) - 1
+    tiles = geometry.tiles(rows, target)
+    splits_that_fit = _SCRATCH_BYTES // (tiles * 2 * rows * geometry.accumulator_bytes) - 1
     splits = max(1, min(wanted_programs // tiles, splits_that_fit, 4096))
-    lanes = lanes if _may_use_lanes(problem, target, cols, lanes) else 1
-    keeps = tile.keeps and tile.hints and cols < row_width and problem.family != "reduce"
+    lanes = lanes if _may_use_lanes(geometry, target, cols, lanes) else 1
+    keeps = tile.keeps and tile.hints and cols < row_width and geometry.family != "reduce"
     return LaunchPlan(rows, cols, warps, splits, lanes, hints=tile.hints, keeps=keeps)

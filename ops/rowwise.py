@@ -15,7 +15,7 @@ import triton.language as tl
 from . import relayout, scheduling, slab_plans, tuning
 from .kernels import formulas
 from .launch import device_guard, dispatch_modes, empty_on_cuda, is_on_cuda, needs_device_switch
-from .plans import LaunchPlan, RowProblem, group_count
+from .plans import LaunchPlan, RowGeometry, group_count
 from .rows import Strides, contiguous_strides, merged_axes, view_rows
 from .shape_classes import CallFamily, PreparedCall
 from .targets import target_of
@@ -230,7 +230,7 @@ def _prepare(
         divisor = rows.alignment(transposed) if aligned else 1
     has_odd_size = any(n % 16 for n in (rows.reduced.size, *rows.strides(0)[:3]))
     no_gaps = rows.count == rows.inner.size and rows.inner.strides[0] == rows.reduced.size
-    problem = RowProblem(
+    geometry = RowGeometry(
         family=family,
         rows=rows.count,
         inner=rows.inner.size,
@@ -247,30 +247,28 @@ def _prepare(
         y_per_row=formula in _Y_PER_ROW,
         is_product=formula == formulas.PROD.value,
     )
-    may_drift = formula >= formulas.PROD.value and problem.length > _DRIFTING_FACTORS
+    may_drift = formula >= formulas.PROD.value and geometry.length > _DRIFTING_FACTORS
     if may_drift and x_dtype == (cast or out_dtype) == torch.float32 and target.has_float64:
         accumulator = torch.float64
     kernel_formula = scheduling.KernelFormula(
         formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
     )
     has_slabs = aligned and same_strides and rows.has_slabs
-    is_flat = has_slabs and outer_dim and rows.slabs_adjoin and not problem.y_per_row
-    if is_flat and (launches := slab_plans.schedule(kernel_formula, rows, problem, target)):
-        if trial:
-            trial.table = tuning.path_of(target)  # It has no kind, and so nothing to tune.
+    is_flat = has_slabs and outer_dim and rows.slabs_adjoin and not geometry.y_per_row
+    if is_flat and (launches := slab_plans.schedule(kernel_formula, rows, geometry, target)):
         return _Prepared((*out_layout, *launches, accumulator))
-    if (groups := group_count(problem, target)) > 1 and has_slabs:
+    if (groups := group_count(geometry, target)) > 1 and has_slabs:
         rows = rows.grouped(groups)
-        problem = dataclasses.replace(
-            problem,
+        geometry = dataclasses.replace(
+            geometry,
             rows=rows.count,
             inner=rows.inner.size,
             length=rows.reduced.size,
             divisor=rows.alignment(full_size),
             groups=groups,
         )
-    plan = tuning.plan_for(problem, target, trial)
-    schedule = scheduling.schedule(kernel_formula, rows, problem, plan, target)
+    plan = tuning.plan_for(geometry, target, trial)
+    schedule = scheduling.schedule(kernel_formula, rows, geometry, plan, target)
     resizable = not (plan.lag or target.fixed_grid)
     call = (*out_layout, *schedule, accumulator)
-    return _Prepared(call, plan if resizable else None, problem.peels(target))
+    return _Prepared(call, plan if resizable else None, geometry.peels(target))

@@ -10,7 +10,7 @@ from .integers import cdiv, next_power_of_2
 from .kernels import pipeline, schedules, splits
 from .kernels.tiles import INNER_ONLY, PADDED, WRAPPED
 from .launch import MAX_PROGRAMS, Build, Launch
-from .plans import LaunchPlan, RowProblem
+from .plans import LaunchPlan, RowGeometry
 from .rows import RowView
 from .targets import Target
 
@@ -37,17 +37,17 @@ class KernelFormula(NamedTuple):
 
 
 def schedule(
-    formula: KernelFormula, rows: RowView, problem: RowProblem, plan: LaunchPlan, target: Target
+    formula: KernelFormula, rows: RowView, geometry: RowGeometry, plan: LaunchPlan, target: Target
 ) -> Launches:
     """Return the launches that carry out `plan`, and the number of scratch elements they need."""
-    builder = LaunchBuilder(formula, rows, problem, plan, target)
-    if problem.groups > 1:
+    builder = LaunchBuilder(formula, rows, geometry, plan, target)
+    if geometry.groups > 1:
         return _streamed(builder)
     if builder.column_blocks == 1:
         # With a multiple of 8 rows, each tile starts on a 16-byte boundary.
         return (
             _packed(builder)
-            if problem.packs(target) and plan.block_rows >= 8
+            if geometry.packs(target) and plan.block_rows >= 8
             else _single_pass(builder)
         )
     if plan.lag:
@@ -61,21 +61,21 @@ class LaunchBuilder:
 
     formula: KernelFormula
     rows: RowView
-    problem: RowProblem
+    geometry: RowGeometry
     plan: LaunchPlan
     target: Target
 
     @property
     def tiles(self) -> int:
-        return self.problem.tiles(self.plan.block_rows, self.target)
+        return self.geometry.tiles(self.plan.block_rows, self.target)
 
     @property
     def column_blocks(self) -> int:
-        return self.problem.column_blocks(self.plan.block_cols, self.target)
+        return self.geometry.column_blocks(self.plan.block_cols, self.target)
 
     @property
     def wraps(self) -> bool:
-        return self.problem.wraps(self.plan.block_rows, self.target)
+        return self.geometry.wraps(self.plan.block_rows, self.target)
 
     def _sizes(self) -> Arguments:
         rows = self.rows
@@ -95,10 +95,10 @@ class LaunchBuilder:
         return dict(zip(_STRIDE_NAMES, (*rows.strides(0), *y, *rows.strides(-1)), strict=True))
 
     def _constants(self) -> Arguments:
-        problem, plan, target = self.problem, self.plan, self.target
+        geometry, plan, target = self.geometry, self.plan, self.target
         if self.wraps:
             row_tiling = WRAPPED
-        elif problem.rows == problem.inner and not target.fixed_grid:
+        elif geometry.rows == geometry.inner and not target.fixed_grid:
             row_tiling = INNER_ONLY
         else:
             row_tiling = PADDED
@@ -109,13 +109,13 @@ class LaunchBuilder:
             "CAST_DTYPE": self.formula.cast,
             "USE_INT64": self.rows.max_offset >= 2**30,
             "ROW_TILING": row_tiling.value,
-            "PEEL": problem.peels(target),
+            "PEEL": geometry.peels(target),
             # Triton notices multiples of 16 itself, and a fixed grid gains nothing from others.
-            "DIVISOR": 1 if problem.divisor == 16 or target.fixed_grid else problem.divisor,
+            "DIVISOR": 1 if geometry.divisor == 16 or target.fixed_grid else geometry.divisor,
             "BLOCK_M": plan.block_rows,
             "BLOCK_N": plan.block_cols,
             "LANES": plan.lanes if plan.lanes > 1 else 0,
-            "GROUPS": problem.groups,
+            "GROUPS": geometry.groups,
             "KEEP": "evict_last" if target.nvidia and plan.keeps else "",
             "EVICT": "evict_first" if target.nvidia and plan.hints else "",
             "CHAINED": target.chaining,
@@ -134,17 +134,17 @@ class LaunchBuilder:
 
 def _single_pass(builder: LaunchBuilder) -> Launches:
     """Schedule rows that fit in one tile."""
-    problem, plan, target = builder.problem, builder.plan, builder.target
+    geometry, plan, target = builder.geometry, builder.plan, builder.target
     reduces, cols = builder.formula.reduces, plan.block_cols
     # One thread may hold a whole row only if the results of adjacent rows are few and adjacent.
-    results_adjoin = reduces or (problem.channels_last and cols <= 4)
-    one_lane_allowed = results_adjoin and problem.loads_by_element(target)
+    results_adjoin = reduces or (geometry.channels_last and cols <= 4)
+    one_lane_allowed = results_adjoin and geometry.loads_by_element(target)
     lanes = plan.lanes if one_lane_allowed or plan.lanes > 1 else 0
-    trims = reduces and 0 < 4 * lanes <= cols and problem.is_loose_in(cols)
-    rows_across_threads = plan.warps * 32 * problem.vector
-    strided = target.nvidia and problem.outer_dim and not problem.mixed
+    trims = reduces and 0 < 4 * lanes <= cols and geometry.is_loose_in(cols)
+    rows_across_threads = plan.warps * 32 * geometry.vector
+    strided = target.nvidia and geometry.outer_dim and not geometry.mixed
     row_per_thread = (
-        strided and rows_across_threads <= plan.block_rows and cols < 2 * problem.length
+        strided and rows_across_threads <= plan.block_rows and cols < 2 * geometry.length
     )
     launch = builder.launch(
         schedules.single_pass, builder.tiles, LANES=lanes, TRIM=trims, ROW_PER_THREAD=row_per_thread
@@ -158,7 +158,7 @@ def _packed(builder: LaunchBuilder) -> Launches:
         schedules.packed,
         builder.tiles,
         n_rows=builder.rows.count,
-        reciprocal=cdiv(2**32, builder.problem.length),
+        reciprocal=cdiv(2**32, builder.geometry.length),
         LANES=builder.plan.lanes,
         BLOCK_FLAT=builder.plan.warps * 256,
     )
@@ -195,12 +195,12 @@ def _split(builder: LaunchBuilder) -> Launches:
                 splits.finished, tiles * builder.column_blocks, LANES=0, BLOCK_SPLITS=block_splits
             )
         )
-    return tuple(launches), plan.scratch_size(builder.problem, target)
+    return tuple(launches), plan.scratch_size(builder.geometry, target)
 
 
 def _pipelined(builder: LaunchBuilder) -> Launches:
     """Schedule both passes as one launch, after a launch that zeroes its counters."""
-    problem, plan = builder.problem, builder.plan
+    geometry, plan = builder.geometry, builder.plan
     tiles, n_splits = builder.tiles, builder.column_blocks
     block_splits = max(next_power_of_2(n_splits), 32 // plan.block_rows)
     if plan.block_rows == 1:
@@ -210,7 +210,7 @@ def _pipelined(builder: LaunchBuilder) -> Launches:
         slices = min(wanted_slices, plan.block_rows, next_power_of_2(n_splits) // 2)
         merge_lag = n_splits + plan.lag
         write_lag = merge_lag + slices + plan.lag
-    scratch = plan.scratch_size(problem, builder.target)
+    scratch = plan.scratch_size(geometry, builder.target)
     counters = {
         "counters_start": scratch - tiles,
         "n_counters": tiles,
@@ -218,7 +218,7 @@ def _pipelined(builder: LaunchBuilder) -> Launches:
     }
     # A tile can only be moved back if there are enough rows to fill it.
     overlaps = (
-        plan.overlaps and (problem.rows if builder.wraps else problem.inner) >= plan.block_rows
+        plan.overlaps and (geometry.rows if builder.wraps else geometry.inner) >= plan.block_rows
     )
     both_passes = builder.launch(
         pipeline.pipelined,
@@ -226,7 +226,7 @@ def _pipelined(builder: LaunchBuilder) -> Launches:
         n_splits=n_splits,
         write_lag=write_lag,
         merge_lag=merge_lag,
-        ring_size=plan.ring_size(problem, builder.target),
+        ring_size=plan.ring_size(geometry, builder.target),
         max_polls=_MAX_POLLS,
         OVERLAP=overlaps,
         LANES=plan.lanes if overlaps and plan.lanes > 1 else 0,

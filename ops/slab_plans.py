@@ -3,7 +3,7 @@
 from .integers import cdiv, next_power_of_2
 from .kernels import slabs, splits
 from .kernels.tiles import PADDED
-from .plans import CACHED_BYTES, LaunchPlan, RowProblem
+from .plans import CACHED_BYTES, LaunchPlan, RowGeometry
 from .rows import RowView
 from .scheduling import KernelFormula, LaunchBuilder, Launches
 from .targets import Target
@@ -15,27 +15,27 @@ _LINES = 8  # in a tile; a thread loads one vector of 16 bytes from each
 
 
 def schedule(
-    formula: KernelFormula, rows: RowView, problem: RowProblem, target: Target
+    formula: KernelFormula, rows: RowView, geometry: RowGeometry, target: Target
 ) -> Launches | None:
     """Return the launches for large slabs of a few rows, if tiles of rows would load too little."""
-    inner, slab_count = problem.inner, problem.rows // problem.inner
-    is_plain_float = formula.accumulator.is_fp32() and problem.element_bytes in (2, 4)
-    has_narrow_loads = inner <= _MOST_ROWS and problem.vector * problem.element_bytes < 8
-    is_large = problem.nbytes >= max(CACHED_BYTES, slab_count * _LEAST_SLAB_BYTES)
+    inner, slab_count = geometry.inner, geometry.rows // geometry.inner
+    is_plain_float = formula.accumulator.is_fp32() and geometry.element_bytes in (2, 4)
+    has_narrow_loads = inner <= _MOST_ROWS and geometry.vector * geometry.element_bytes < 8
+    is_large = geometry.nbytes >= max(CACHED_BYTES, slab_count * _LEAST_SLAB_BYTES)
     programs = target.cores * _WARPS_PER_CORE // _WARPS
     if not (target.has_gather and is_plain_float and has_narrow_loads and is_large):
         return None
-    positions = _WARPS * target.warp_size * 16 // problem.element_bytes
-    blocks = cdiv(problem.length, positions * _LINES)  # the tiles at the same positions
-    if not (per_strip := min(blocks, programs // problem.rows)):
+    positions = _WARPS * target.warp_size * 16 // geometry.element_bytes
+    blocks = cdiv(geometry.length, positions * _LINES)  # the tiles at the same positions
+    if not (per_strip := min(blocks, programs // geometry.rows)):
         return None
     n_splits, block_rows = per_strip * inner, next_power_of_2(inner)
-    builder = LaunchBuilder(formula, rows, problem, LaunchPlan(block_rows, _LINES, _WARPS), target)
+    builder = LaunchBuilder(formula, rows, geometry, LaunchPlan(block_rows, _LINES, _WARPS), target)
     arguments = {
         "n_tiles": slab_count,
         "n_splits": n_splits,
         "n_steps": cdiv(blocks, per_strip),
-        "slab_size": problem.length * inner,
+        "slab_size": geometry.length * inner,
         "ROW_TILING": PADDED.value,
         "BLOCK_P": positions,
         "ALIGN": 32,
@@ -44,6 +44,6 @@ def schedule(
     }
     grids = {slabs.flat_stats: slab_count * n_splits, splits.merged: slab_count * block_rows}
     if not formula.reduces:
-        grids[slabs.flat_finished] = problem.rows * blocks
+        grids[slabs.flat_finished] = geometry.rows * blocks
     launches = (builder.launch(kernel, grid, _WARPS, **arguments) for kernel, grid in grids.items())
     return tuple(launches), slab_count * (1 + n_splits) * 2 * block_rows

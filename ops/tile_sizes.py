@@ -1,7 +1,7 @@
-"""Tuning tables, which give a tile for each kind of problem.
+"""Tuning tables, which give a tile for each kind of shape.
 
-`tiles.json` is the built-in table, timed on Hopper. `plans` decides which kind a problem is, and
-fits the tile to the problem and the device. The fields of `ProblemKind` and `Tile` are the keys of
+`tiles.json` is the built-in table, timed on Hopper. `plans` decides which kind a call is, and
+fits the tile to the call and the device. The fields of `ShapeKind` and `Tile` are the keys of
 a table's file:
 
     {"kind": {"layout": "last dim", "size": "short", "family": "reduce"},
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 FORMAT = 2
 
-# The values of `ProblemKind.layout`.
+# The values of `ShapeKind.layout`.
 LAST_DIM = "last dim"  # No tensor has adjacent elements that belong to different rows.
 OUTER_DIM = "outer dim"  # Some tensor has, as in a softmax over dim 0.
 CHANNELS_LAST = "channels-last"  # The input's rows are contiguous, but another tensor's are not.
@@ -24,8 +24,8 @@ PIPELINED = "pipelined"  # An outer dim that is long enough for the pipelined sc
 GROUPED = "grouped"  # An outer dim whose rows `RowView.grouped` has aligned.
 
 
-class ProblemKind(NamedTuple):
-    """The key of a tuning table: the properties of a problem that decide its best tile.
+class ShapeKind(NamedTuple):
+    """The key of a tuning table: the properties of a call that decide its best tile.
 
     A field at its default matches any value, if the table has no more specific entry.
 
@@ -39,7 +39,7 @@ class ProblemKind(NamedTuple):
         along_rows: If only some tensors have contiguous rows, whether the kernel "reads" or
             "writes" those.
         cols: The width of a tile that spans a row.
-        family: "normalise", "backward" or "reduce", as in `RowProblem`, or "product".
+        family: "normalise", "backward" or "reduce", as in `RowGeometry`, or "product".
         bytes: The size of an element: 2, or 4 for anything wider.
     """
 
@@ -62,7 +62,7 @@ class ProblemKind(NamedTuple):
         families = ("normalise", "backward", "reduce", "product")
         return types_match and self.layout in layouts and self.family in families
 
-    def fallbacks(self) -> Iterator["ProblemKind"]:
+    def fallbacks(self) -> Iterator["ShapeKind"]:
         """Return this kind and then ever more general ones, resetting the last fields first.
 
         The layout and the family never reset, except that "product" falls back on "reduce".
@@ -70,7 +70,7 @@ class ProblemKind(NamedTuple):
         choices = {name: (getattr(self, name), default) for name, default in _KIND_DEFAULTS.items()}
         choices["family"] = self.family, self.family.replace("product", "reduce")
         distinct = map(dict.fromkeys, choices.values())
-        return (ProblemKind(self.layout, *fields) for fields in itertools.product(*distinct))
+        return (ShapeKind(self.layout, *fields) for fields in itertools.product(*distinct))
 
 
 class Tile(NamedTuple):
@@ -113,11 +113,11 @@ class Tile(NamedTuple):
         )
 
 
-_KIND_DEFAULTS = ProblemKind._field_defaults
-Table = Mapping[ProblemKind, Tile]
+_KIND_DEFAULTS = ShapeKind._field_defaults
+Table = Mapping[ShapeKind, Tile]
 
 
-def entry_for(kind: ProblemKind, table: Table) -> ProblemKind | None:
+def entry_for(kind: ShapeKind, table: Table) -> ShapeKind | None:
     """Return the most specific key of `table` that matches `kind`, if there is one."""
     return next(filter(table.__contains__, kind.fallbacks()), None)
 
@@ -127,14 +127,14 @@ def read(path: Path) -> Table:
     stored = json.loads(path.read_text("utf-8-sig"))
     if stored["format"] != FORMAT:
         raise ValueError(f"it has format {stored['format']}; `harness tune` writes {FORMAT}")
-    table = {ProblemKind(**entry["kind"]): Tile(**entry["tile"]) for entry in stored["tiles"]}
+    table = {ShapeKind(**entry["kind"]): Tile(**entry["tile"]) for entry in stored["tiles"]}
     for kind, tile in table.items():
         if not (kind.is_valid and tile.is_valid):
             raise ValueError(f"no kernel takes {tile if kind.is_valid else kind}")
     return table
 
 
-def non_default_fields(record: ProblemKind | Tile) -> dict[str, Any]:
+def non_default_fields(record: ShapeKind | Tile) -> dict[str, Any]:
     """Return the fields that differ from their defaults, which are all that a file stores."""
     default = record._field_defaults
     return {name: value for name, value in record._asdict().items() if value != default.get(name)}

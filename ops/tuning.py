@@ -8,6 +8,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import re
 import statistics
@@ -18,13 +19,14 @@ from pathlib import Path
 from typing import Any
 
 from . import tile_sizes
-from .plans import LaunchPlan, RowProblem, allows, choose
+from .plans import LaunchPlan, RowGeometry, allows, choose
 from .targets import Target
-from .tile_sizes import BUILT_IN, ProblemKind, Table, Tile, entry_for, non_default_fields
+from .tile_sizes import BUILT_IN, ShapeKind, Table, Tile, entry_for, non_default_fields
 
 _MIN_SPEEDUP = 1.02  # A tile must be this much faster to replace another.
+_MAX_SLOWDOWN = 1.01  # On no case may it be more than this much slower.
 
-Fields = tuple[Any, ...]  # a `ProblemKind` or a `Tile` as a plain tuple, as the harness holds them
+Fields = tuple[Any, ...]  # a `ShapeKind` or a `Tile` as a plain tuple, as the harness holds them
 Times = Mapping[Fields, float | None]  # one case's time with each tile; None if it was wrong
 TimedCase = tuple[Fields, Times]  # a case's kind, and its times
 
@@ -35,12 +37,14 @@ class TileTrial:
 
     Attributes:
         index: Which of the `candidates` to use. The tile in the current table is 0.
-        kind: The kind of the call's problem.
+        most_candidates: If given, only this many of the `candidates` are offered.
+        kind: The kind of the call's shape.
         plans: The plan of each candidate, by its tile.
         table: The path of the device's tuning table.
     """
 
     index: int
+    most_candidates: int | None = None
     kind: Fields = ()
     plans: dict[Fields, dict[str, Any]] = dataclasses.field(default_factory=dict)
     table: Path | None = None
@@ -60,50 +64,57 @@ def trying(new_trial: TileTrial) -> Iterator[None]:
         trial = None
 
 
-def plan_for(problem: RowProblem, target: Target, active_trial: TileTrial | None) -> LaunchPlan:
-    """Return the plan for `problem` from the device's table, or the plan that a trial selects.
+def plan_for(geometry: RowGeometry, target: Target, active_trial: TileTrial | None) -> LaunchPlan:
+    """Return the plan for `geometry` from the device's table, or the plan that a trial selects.
 
     If a saved table gives a plan that the kernels cannot run, the built-in table is used instead.
     """
-    path = path_of(target)
+    path = _path(target)
     table = _table(path)
-    kind, plan = choose(problem, target, table)
-    if table is not BUILT_IN and not allows(plan, problem, target):
+    kind, plan = choose(geometry, target, table)
+    if table is not BUILT_IN and not allows(plan, geometry, target):
         table = BUILT_IN
-        kind, plan = choose(problem, target, table)
+        kind, plan = choose(geometry, target, table)
     if active_trial is None or kind is None:
         return plan
-    plans = candidates(problem, target, kind, table)
+    offered = candidates(geometry, target, kind, table)
+    plans = dict(itertools.islice(offered, active_trial.most_candidates))
     active_trial.kind, active_trial.table = tuple(kind), path
     active_trial.plans = {tuple(tile): dataclasses.asdict(plan) for tile, plan in plans.items()}
     return [*plans.values()][min(active_trial.index, len(plans) - 1)]
 
 
 def candidates(
-    problem: RowProblem, target: Target, kind: ProblemKind, table: Table
-) -> dict[Tile, LaunchPlan]:
-    """Return the plans to try: for the current tile, its fallbacks and its neighbours."""
-    table_tiles = [table[key] for key in kind.fallbacks() if key in table]
-    plans: dict[Tile, LaunchPlan] = {}
-    for tile in (*table_tiles, *_neighbours(table_tiles[0])):
-        plan = choose(problem, target, {**table, kind: tile})[1]
-        if allows(plan, problem, target) and (tile in table_tiles or plan not in plans.values()):
-            plans[tile] = plan
-    return plans
+    geometry: RowGeometry, target: Target, kind: ShapeKind, table: Table
+) -> Iterator[tuple[Tile, LaunchPlan]]:
+    """Yield the tiles to try, with their plans: the current one, its neighbours, its fallbacks."""
+    current, *fallbacks = dict.fromkeys(table[key] for key in kind.fallbacks() if key in table)
+    seen_plans = set()
+    for tile in dict.fromkeys([current, *_neighbours(current), *fallbacks]):
+        plan = choose(geometry, target, {**table, kind: tile})[1]
+        if allows(plan, geometry, target) and (tile in fallbacks or plan not in seen_plans):
+            seen_plans.add(plan)
+            yield tile, plan
 
 
 def _neighbours(tile: Tile) -> Iterator[Tile]:
-    """Yield the tiles that differ from `tile` in one switch, or by a factor of two in a size."""
-    yield tile._replace(hints=not tile.hints)
-    yield tile._replace(keeps=not tile.keeps)
-    yield tile._replace(overlaps=bool(tile.lag) and not tile.overlaps)
-    changes = ("warps", "elements", "elements warps", "rows", "depth", "fill", "lag")
+    """Yield the tiles that differ from `tile` by a factor of two in a size, or in one switch."""
+    changes = ("elements", "warps", "elements warps", "lag", "fill", "rows", "depth")
     for names in map(str.split, changes):
         for factor in (2, 0.5):
             sizes = {name: getattr(tile, name) for name in names}
             scaled = tile._replace(**{name: type(n)(n * factor) for name, n in sizes.items()})
             if scaled.is_valid:
                 yield scaled
+    yield tile._replace(hints=not tile.hints)
+    yield tile._replace(keeps=not tile.keeps)
+    yield tile._replace(overlaps=bool(tile.lag) and not tile.overlaps)
+
+
+def _slows_a_case(cases: Sequence[Times], tile: Fields, current: Fields | None, by: float) -> bool:
+    """Return whether, on some case, `tile` takes over `by` times as long as `current`."""
+    pairs = ((case.get(tile), case.get(current or ())) for case in cases)
+    return any(new and old and new > by * old for new, old in pairs)
 
 
 def _mean_time(cases: Sequence[Times], tile: Fields | None) -> float:
@@ -119,38 +130,52 @@ def finalists(path: Path, kind: Fields, cases: Sequence[Times]) -> list[Fields]:
     fast, since that may make the current entry needless.
     """
     table, time_of = _table(path), functools.partial(_mean_time, cases)
-    current, *fallbacks = (tuple(table[k]) for k in ProblemKind(*kind).fallbacks() if k in table)
-    faster = [tile for tile in cases[0] if time_of(tile) * _MIN_SPEEDUP < time_of(current)]
+    current, *fallbacks = (tuple(table[k]) for k in ShapeKind(*kind).fallbacks() if k in table)
+    faster = [
+        tile
+        for tile in cases[0]
+        if time_of(tile) * _MIN_SPEEDUP < time_of(current)
+        and not _slows_a_case(cases, tile, current, _MIN_SPEEDUP)
+    ]
     close = [tile for tile in fallbacks if time_of(tile) < _MIN_SPEEDUP**2 * time_of(current)]
     return [*dict.fromkeys([current, *sorted(faster, key=time_of)[:2], *close])]
 
 
-def _specificity(kind: ProblemKind) -> int:
+def _specificity(kind: ShapeKind) -> int:
     """Return a number that is larger for a more specific kind."""
     return len([*kind.fallbacks()])
 
 
 def revised(
     table: Table, timed: Sequence[TimedCase], prunes: bool
-) -> tuple[Table, dict[ProblemKind, float]]:
+) -> tuple[Table, dict[ShapeKind, float]]:
     """Return `table` with each kind's fastest tile if that gains enough, and each kind's speedup.
 
+    A tile that slows one of its kind's cases is passed over, whatever it gains on the others.
     With `prunes`, also drop each entry that is hardly faster than its fallback. That is only safe
     if the cases cover the whole table.
     """
     cases = collections.defaultdict(list)
     for fields, times in timed:
-        cases[ProblemKind(*fields)].append(times)
+        cases[ShapeKind(*fields)].append(times)
 
-    def time_of(kind: ProblemKind, tile: Tile | None) -> float:
+    def time_of(kind: ShapeKind, tile: Tile | None) -> float:
         return _mean_time(cases[kind], tile)
 
-    def time_under(kind: ProblemKind, tiles: Table) -> float:
-        return time_of(kind, tiles[entry] if (entry := entry_for(kind, tiles)) else None)
+    def tile_for(kind: ShapeKind, tiles: Table) -> Tile | None:
+        return tiles[entry] if (entry := entry_for(kind, tiles)) else None
+
+    def time_under(kind: ShapeKind, tiles: Table) -> float:
+        return time_of(kind, tile_for(kind, tiles))
 
     new_table, gains = dict(table), {}
     for kind in sorted(cases, key=_specificity):
-        best = min(map(Tile._make, cases[kind][0]), key=functools.partial(time_of, kind))
+        harmless = (
+            Tile._make(tile)
+            for tile in cases[kind][0]
+            if not _slows_a_case(cases[kind], tile, tile_for(kind, table), _MAX_SLOWDOWN)
+        )
+        best = min(harmless, key=functools.partial(time_of, kind))
         if time_under(kind, new_table) > _MIN_SPEEDUP * time_of(kind, best):
             new_table[kind] = best
         gain = time_under(kind, table) / time_under(kind, new_table)
@@ -162,6 +187,9 @@ def revised(
         served_kinds = [kind for kind in cases if entry_for(kind, new_table) == entry]
         is_needless = all(
             time_under(k, without_entry) < _MIN_SPEEDUP * time_under(k, new_table)
+            and not _slows_a_case(
+                cases[k], tile_for(k, without_entry) or (), tile_for(k, table), _MAX_SLOWDOWN
+            )
             for k in served_kinds
         )
         if served_kinds and is_needless and entry_for(entry, without_entry):
@@ -193,7 +221,7 @@ def save(path: Path, timed: Sequence[TimedCase], prunes: bool) -> list[dict[str,
     ]
 
 
-def path_of(target: Target) -> Path:
+def _path(target: Target) -> Path:
     """Return where the saved table for `target` is, or would be."""
     folders = os.environ.get("TRITON_OP_HARNESS_PLANS"), os.environ.get("XDG_CACHE_HOME")
     return _path_in(*folders, f"{target.name} {target.cores}")

@@ -303,11 +303,14 @@ def tune(
     seconds: Annotated[
         float | None, Option(min=0, help="Stop after about this long. The next run goes on.")
     ] = None,
+    candidates: Annotated[
+        int | None, Option(min=2, help="Try at most this many tiles for each kind of shape.")
+    ] = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
     """Try launch plans for the built-in kernels on this GPU, and save the fastest."""
-    dispatch("tune.tune", as_json, seconds=seconds, **flags)
+    dispatch("tune.tune", as_json, seconds=seconds, candidates=candidates, **flags)
 
 
 @app.command("import")

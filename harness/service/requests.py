@@ -128,12 +128,14 @@ class CompilePlans(Request, frozen=True):
     """Asks to compile every tile of a built-in op for a case. There is no answer."""
 
     case: Case
+    most_candidates: int | None
 
 
 class TryPlans(Request, frozen=True):
     """Asks to time the tiles for cases of one shape class. The answer has `TileTimes` for each."""
 
     cases: list[Case]
+    most_candidates: int | None
 
 
 class SavePlans(Request, frozen=True):

@@ -412,15 +412,16 @@ class Server:
         """Return the group of shapes that share the case's plan, and the file of that plan."""
         under_test = self._under_test(DEFAULT_IMPL, request.case.op)
         tuning = self._modules[DEFAULT_IMPL].tuning
-        trial = plans.Candidates(under_test, tuning, request.case, only_first=True).first
+        trial = plans.Candidates(under_test, tuning, request.case, most=1).first
         under_test.adapter.release_memory()
         return trial.kind, trial.table
 
     @answer.register
     def _compile_plans(self, request: requests.CompilePlans) -> None:
-        """Compile every candidate plan for a case, which constructing `Candidates` does."""
+        """Compile every candidate plan for a case, and run none."""
         under_test = self._under_test(DEFAULT_IMPL, request.case.op)
-        plans.Candidates(under_test, self._modules[DEFAULT_IMPL].tuning, request.case)
+        tuning = self._modules[DEFAULT_IMPL].tuning
+        plans.Candidates(under_test, tuning, request.case, request.most_candidates).compile()
         under_test.adapter.release_memory()
 
     @answer.register
@@ -431,7 +432,7 @@ class Server:
         }
         tuning = self._modules[DEFAULT_IMPL].tuning
         cases = [
-            plans.Candidates(under_test, tuning, case)
+            plans.Candidates(under_test, tuning, case, request.most_candidates)
             for case, under_test in functions_under_test.items()
         ]
         return plans.try_plans(cases, tuning)

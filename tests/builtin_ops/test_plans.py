@@ -37,9 +37,9 @@ def test_every_plan_keeps_to_its_targets_limits(internals):
         targets, families, (1, 3, 70, 2**16), lengths, sizes, (False, True)
     ):
         layout = (outer_dim, not outer_dim, not outer_dim and length % 16 > 0)
-        problem = internals.plans.RowProblem(family, rows, rows, length, *size, *layout)
-        _, plan = internals.plans.choose(problem, device, internals.tile_sizes.BUILT_IN)
-        assert internals.plans.allows(plan, problem, device), (problem, device, plan)
+        geometry = internals.plans.RowGeometry(family, rows, rows, length, *size, *layout)
+        _, plan = internals.plans.choose(geometry, device, internals.tile_sizes.BUILT_IN)
+        assert internals.plans.allows(plan, geometry, device), (geometry, device, plan)
 
 
 @pytest.mark.parametrize(
@@ -76,9 +76,9 @@ def test_the_schedules_of_large_shapes_are_right_on_small_ones(
 
 @pytest.mark.parametrize("name", ["safe_softmax", "logsumexp", "prod_dim"])
 def test_gradients_are_right_over_overlapping_tiles(ops, internals, monkeypatch, name):
-    def plan_for(problem, *_):
+    def plan_for(geometry, *_):
         return internals.plans.LaunchPlan(
-            16, 16, 1, lag=int(problem.family != "reduce"), overlaps=True
+            16, 16, 1, lag=int(geometry.family != "reduce"), overlaps=True
         )
 
     monkeypatch.setattr(internals.tuning, "plan_for", plan_for)
@@ -267,8 +267,8 @@ def test_kernels_are_told_only_an_alignment_that_holds(ops, internals, monkeypat
     target, divisors = internals.targets.Target("nvidia", 132, nvidia=True), []
     monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
 
-    def plan_for(problem, *_):
-        divisors.append(problem.divisor)
+    def plan_for(geometry, *_):
+        divisors.append(geometry.divisor)
         return internals.plans.LaunchPlan(32, 16, 1, splits=2)
 
     monkeypatch.setattr(internals.tuning, "plan_for", plan_for)
@@ -303,7 +303,7 @@ def test_a_tile_fits_the_shared_memory_of_an_nvidia_gpu(internals, monkeypatch, 
     )
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
     target = internals.targets.target_of.__wrapped__(torch.device("cpu"))
-    transposed = internals.plans.RowProblem("backward", 8192, 8192, 1024, 2, 4, True, False, False)
+    transposed = internals.plans.RowGeometry("backward", 8192, 8192, 1024, 2, 4, True, False, False)
     _, plan = internals.plans.choose(transposed, target, internals.tile_sizes.BUILT_IN)
     assert shared_bytes / 2 < 4 * plan.block_rows * plan.block_cols <= shared_bytes
     assert not target.chaining

@@ -35,11 +35,11 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
         "ops.registered.needs_dispatcher", lambda x: False
     )  # to launch on a meta tensor
     for case in workload.from_file(tune.CASES, specs, ()).counts:
-        problem = PreparedCase(specs[case.op], case, SimpleNamespace(device=META))
+        geometry = PreparedCase(specs[case.op], case, SimpleNamespace(device=META))
         with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
-            problem.bind(getattr(ops, case.op), problem.tensors(META))()
+            geometry.bind(getattr(ops, case.op), geometry.tensors(META))()
         assert len(trial.plans) > 2, case.id
-        reached.add(tiles.entry_for(tiles.ProblemKind(*trial.kind), tiles.BUILT_IN))
+        reached.add(tiles.entry_for(tiles.ShapeKind(*trial.kind), tiles.BUILT_IN))
     # These entries serve rows that would be packed, on a Triton that has no `tl.gather`.
     unpacked = {kind[:5] for kind in set(tiles.BUILT_IN) - reached}
     assert unpacked <= {("last dim", "short", "odd", False, False)}
@@ -47,13 +47,13 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
 
 def test_a_saved_table_is_used_and_a_bad_one_is_not(internals, monkeypatch, tmp_path):
     tuning, target = internals.tuning, internals.targets.Target("gpu", 8)
-    problem = internals.plans.RowProblem("normalise", 64, 64, 1000, 4, 4, False, True, False)
+    geometry = internals.plans.RowGeometry("normalise", 64, 64, 1000, 4, 4, False, True, False)
     monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(tmp_path))
-    built_in = tuning.plan_for(problem, target, trial := tuning.TileTrial(0))
+    built_in = tuning.plan_for(geometry, target, trial := tuning.TileTrial(0))
 
     def loaded():
         tuning._table.cache_clear()
-        return tuning.plan_for(problem, target, None)
+        return tuning.plan_for(geometry, target, None)
 
     *_, fastest = trial.plans
     times = dict.fromkeys(trial.plans, 10.0) | {fastest: 5.0}
@@ -66,7 +66,7 @@ def test_a_saved_table_is_used_and_a_bad_one_is_not(internals, monkeypatch, tmp_
         ("{", "Expecting"),
         ('{"format": 1, "plans": {}}', "`harness tune` writes 2"),
         (json.dumps({"format": 2, "tiles": [odd]}), "no kernel takes Tile"),
-        (json.dumps({"format": 2, "tiles": [misspelt]}), "no kernel takes ProblemKind"),
+        (json.dumps({"format": 2, "tiles": [misspelt]}), "no kernel takes ShapeKind"),
     ):
         trial.table.write_text(text)
         with pytest.warns(UserWarning, match=f"ignores the tuned plans.*{cause}"):
@@ -105,10 +105,10 @@ def test_tuning_goes_on_after_a_stop_and_writes_a_whole_table(
 
     def trial_of(case):
         rows, length = case.shape
-        problem = internals.plans.RowProblem(
+        geometry = internals.plans.RowGeometry(
             "normalise", rows, rows, length, 4, 4, False, True, False
         )
-        tuning.plan_for(problem, target, trial := tuning.TileTrial(0))
+        tuning.plan_for(geometry, target, trial := tuning.TileTrial(0))
         return trial
 
     def ask(request, timeout_s=0):
@@ -123,9 +123,12 @@ def test_tuning_goes_on_after_a_stop_and_writes_a_whole_table(
             return [TileTimes(plans, times, times)]
 
     def each(work, items):
-        return [(item, work(pool, item)) for item in items]
+        return ((item, work(pool, item)) for item in items)
 
-    pool = SimpleNamespace(ask=ask, each=each)
+    def submit(work, item):
+        return SimpleNamespace(result=lambda: work(pool, item))
+
+    pool = SimpleNamespace(ask=ask, each=each, submit=submit)
     monkeypatch.setattr(tune.Executor, "pool", lambda *_: contextlib.nullcontext(pool))
     chosen = ("--vendor", "cpu", "--op", "log_softmax", "--dtype", "fp32", "--jobs", 1)
     command = ("tune", *chosen, "--shape", "64x1024", "--shape", "64x64", "--seconds", 0)
@@ -134,7 +137,7 @@ def test_tuning_goes_on_after_a_stop_and_writes_a_whole_table(
         assert len(timed) == answer["remaining"] == 1
     assert timed == [(64, 1024), (64, 64)]
     for row in answer["plans"]:
-        kind = tiles.ProblemKind(**row["kind"])
+        kind = tiles.ShapeKind(**row["kind"])
         before = tiles.BUILT_IN[tiles.entry_for(kind, tiles.BUILT_IN)]
         assert tiles.read(table)[kind].warps == 2 * before.warps == row["tile"]["warps"]
     assert tiles.read(table).keys() >= tiles.BUILT_IN.keys()
@@ -152,7 +155,7 @@ def test_a_function_with_no_tiles_has_none_to_try(internals):
 
 def test_the_finalists_may_gain_on_every_case_or_make_an_entry_needless(internals, monkeypatch):
     current, fallback, *others = (internals.tile_sizes.Tile(2**n, 1) for n in range(5, 12))
-    root = internals.tile_sizes.ProblemKind("last dim", family="reduce")
+    root = internals.tile_sizes.ShapeKind("last dim", family="reduce")
     kind = root._replace(bytes=2)
     monkeypatch.setattr(internals.tuning, "_table", lambda path: {kind: current, root: fallback})
     first = {current: 10, fallback: 10.3} | dict(zip(others, (9, 5, 8, 7, 9.9), strict=True))
@@ -171,15 +174,17 @@ def test_the_finalists_may_gain_on_every_case_or_make_an_entry_needless(internal
 @pytest.mark.parametrize("prunes", [False, True])
 def test_an_entry_is_right_on_every_case_and_gains_enough(internals, prunes):
     a, b, c = (internals.tile_sizes.Tile(1024, warps) for warps in (1, 2, 4))
-    root = internals.tile_sizes.ProblemKind("last dim", family="reduce")
-    new, near, idle, useful = (root._replace(cols=2**n) for n in range(4))
+    root = internals.tile_sizes.ShapeKind("last dim", family="reduce")
+    new, near, idle, useful, mixed = (root._replace(cols=2**n) for n in range(5))
     timed = [
         (new, {a: 10, b: 5, c: 8}),
         (new, {a: 10, b: None, c: 8}),
         (near, {a: 10, b: 9.9}),
-        (idle, {b: 9.9, a: 10}),
+        (idle, {b: 9.95, a: 10}),
         (useful, {b: 9, a: 10}),
+        (mixed, {a: 10, b: 5}),
+        (mixed, {a: 10, b: 10.5}),
     ]
     table, gains = internals.tuning.revised({root: a, idle: b, useful: b}, timed, prunes)
     assert table == {root: a, new: c, useful: b} | ({} if prunes else {idle: b})
-    assert gains == {new: pytest.approx(1.25), near: 1, idle: 1, useful: 1}
+    assert gains == {new: pytest.approx(1.25), near: 1, idle: 1, useful: 1, mixed: 1}

@@ -3,24 +3,23 @@
 A tile is one entry of the device's tuning table: a choice of tile sizes, warps and so on. A plan is
 the launch configuration that a tile gives for one case. `tuning` is the module `ops.tuning`, whose
 `TileTrial(i)` makes calls use candidate `i`, and collects every candidate's plan.
-
-A `FunctionUnderTest` is the function under test, and a `PreparedCase` is one case with its tensors.
-To judge a tile is to check its results against the reference's.
 """
 
 import contextlib
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from ...model.case import Case
 from ...model.faults import CaseEndedError
 from ..checks.calls import FunctionUnderTest, attempt
 from ..checks.judge import too_large
-from ..prepared_case import PreparedCase
+from ..prepared_case import META, PreparedCase
 from .clocks import clock_for
 from .measure import input_sets, time_case, timed_function_of
 from .rounds import sample_together
@@ -37,40 +36,32 @@ class TileTimes:
 
     plans: dict[Fields, dict[str, Any]]
     brief: Times  # rough times, of results that were not checked
-    judged: Times  # full timings of the finalists, whose results were checked
+    judged: Times  # the times of the finalists, on which the choice rests
 
 
 class Candidates:
-    """Holds a subject for each tile that may serve a case. Each has been compiled by one call.
+    """The tiles that may serve one case, each as a version of the function that uses that tile.
 
-    `first` is the trial of the tile that is in use now. One call fills it in with the candidates'
-    plans, the tuning table's path, and the `kind` of call, which is the key into that table. With
-    `only_first`, no other call is made.
+    Attributes:
+        first: The trial of the tile that is in use now. It holds the candidates' plans, the tuning
+            table's path, and the `kind` of shape, which is the key into that table.
+        by_tile: The function under test for each tile, of which there are at most `most`.
     """
 
     def __init__(
-        self, under_test: FunctionUnderTest, tuning: Any, case: Case, only_first: bool = False
+        self, under_test: FunctionUnderTest, tuning: Any, case: Case, most: int | None = None
     ) -> None:
         self._under_test, self._tuning, self.case = under_test, tuning, case
-        self.first = tuning.TileTrial(0)
-        self.functions_under_test: dict[Fields, FunctionUnderTest] = {}
-        if too_large(under_test, case) or (prepared := under_test.prepared(case)).contract.raises:
-            return
-        tensors = prepared.tensors(under_test.adapter.device)
-
-        def runs(candidate: FunctionUnderTest) -> bool:
-            with contextlib.suppress(CaseEndedError), attempt(candidate):
-                prepared.bind(candidate.function, tensors)()
-                return True
-            return False
-
-        runs(self._under_test_with(self.first))
-        for index, tile in enumerate(() if only_first else self.first.plans):
-            if runs(candidate := self._under_test_with(tuning.TileTrial(index))):
-                self.functions_under_test[tile] = candidate
+        self.first = tuning.TileTrial(0, most)
+        if not too_large(under_test, case):
+            self._dry_run([self._under_test_with(self.first)], compiles=False)
+        self.by_tile = {
+            tile: self._under_test_with(tuning.TileTrial(index, most))
+            for index, tile in enumerate(self.first.plans)
+        }
 
     def _under_test_with(self, trial: Any) -> FunctionUnderTest:
-        """Return the subject, made to use the tile that `trial` chooses."""
+        """Return the function under test, made to use the tile that `trial` chooses."""
 
         def function(*args: Any, **kwargs: Any) -> Any:
             with self._tuning.trying(trial):
@@ -78,58 +69,84 @@ class Candidates:
 
         return dataclasses.replace(self._under_test, function=function)
 
-    def brief_times(self) -> Times:
-        """Return a rough time for each tile, without judging its results."""
-        times: Times = dict.fromkeys(self.first.plans)
-        if self.functions_under_test:
-            times |= self._sample_briefly(self._under_test.prepared(self.case))
-        return times
+    def _dry_run(self, versions: Iterable[FunctionUnderTest], compiles: bool) -> None:
+        """Call each version on uninitialised inputs, with no kernel running on the GPU."""
+        from ...devices.triton_internals.dry_run import skipping_launches
 
-    def _sample_briefly(self, prepared: PreparedCase) -> Times:
-        """Return each tile's median time over a few shared rounds."""
-        sets, rounds = input_sets(prepared)[0], itertools.count()
-        by_tile = {
-            tile: timed_function_of(prepared, s.function, sets)
-            for tile, s in self.functions_under_test.items()
+        prepared, device = self._under_test.prepared(self.case), self._under_test.adapter.device
+        tensors = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+            for x in prepared.tensors(META)
+        ]
+        with skipping_launches(compiles):
+            for version in versions:
+                _runs(version, prepared, tensors)
+
+    def compile(self) -> None:
+        """Fill Triton's cache for every tile. Another process may time kernels meanwhile."""
+        self._dry_run(self.by_tile.values(), compiles=True)
+
+    def brief_times(self) -> Times:
+        """Return each tile's median time over a few shared rounds, without checking its results."""
+        prepared, rounds = self._under_test.prepared(self.case), itertools.count()
+        sets = input_sets(prepared)[0]
+        self.by_tile = {
+            tile: version
+            for tile, version in self.by_tile.items()
+            if _runs(version, prepared, sets[0])
         }
-        with attempt(self._under_test):
-            sample_together(
-                by_tile.values(),
-                clock_for(prepared.adapter),
-                prepared.adapter,
-                lambda _: next(rounds) < _BRIEF_ROUNDS,
-            )
-        sampled = {tile: timed.per_call_us("device_s") for tile, timed in by_tile.items()}
-        return {tile: statistics.median(samples) for tile, samples in sampled.items() if samples}
+        timed = {
+            tile: timed_function_of(prepared, version.function, sets)
+            for tile, version in self.by_tile.items()
+        }
+        if timed:
+            with attempt(self._under_test):
+                sample_together(
+                    timed.values(),
+                    clock_for(prepared.adapter),
+                    prepared.adapter,
+                    lambda _: next(rounds) < _BRIEF_ROUNDS,
+                )
+        sampled = {tile: function.per_call_us("device_s") for tile, function in timed.items()}
+        medians = {tile: statistics.median(times) for tile, times in sampled.items() if times}
+        return dict.fromkeys(self.first.plans) | medians
 
     def judged_times(self, tiles: Sequence[Fields]) -> Times:
-        """Judge and time these tiles in full. One that is wrong or implausibly fast gets None."""
-        functions_under_test = {
-            str(tile): self.functions_under_test[tile]
-            for tile in tiles
-            if tile in self.functions_under_test
-        }
-        timings = time_case(functions_under_test, self.case) if functions_under_test else {}
+        """Check and time these tiles in full. One that is wrong or implausibly fast gets None."""
+        versions = {str(tile): self.by_tile[tile] for tile in tiles if tile in self.by_tile}
+        timings = time_case(versions, self.case) if versions else {}
         valid = {
             name: timing.figures for name, timing in timings.items() if "gbps" in timing.figures
         }
         return {tile: valid.get(str(tile), {}).get("time_us") for tile in tiles}
 
 
+def _runs(version: FunctionUnderTest, prepared: PreparedCase, tensors: Sequence[Any]) -> bool:
+    """Call `version` once, and return whether it raised no error."""
+    with contextlib.suppress(CaseEndedError), attempt(version):
+        prepared.bind(version.function, tensors)()
+        return True
+    return False
+
+
 def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[TileTimes]:
     """Return the tiles' times on each of `cases`, which share one entry of the tuning table.
 
-    The finalists are the tiles that do best in the brief timing. If none of them is correct in
-    every case, all tiles are timed in full. The list is empty if these calls have no tiles to tune.
+    The finalists are the current tile and those that rival it in the brief timing. With no rival,
+    the brief time stands. If no finalist is correct in every case, all tiles are timed in full. The
+    list is empty if these calls have no tiles to tune.
     """
     kind, table = cases[0].first.kind, cases[0].first.table
     if not kind:  # it has no tiles
         return []
     brief = [case.brief_times() for case in cases]
     finalists = tuning.finalists(table, kind, brief)
-    judged = [case.judged_times(finalists) for case in cases]
+    if len(finalists) > 1:
+        judged = [case.judged_times(finalists) for case in cases]
+    else:
+        judged = [{tile: times.get(tile) for tile in finalists} for times in brief]
     if not any(all(times[tile] for times in judged) for tile in finalists):
-        judged = [case.judged_times([*case.functions_under_test]) for case in cases]
+        judged = [case.judged_times([*case.by_tile]) for case in cases]
     return [
         TileTimes(case.first.plans, *times)
         for case, *times in zip(cases, brief, judged, strict=True)

@@ -17,18 +17,11 @@ from ...judging.timing.plans import Fields
 from ...store.folder import writing_to
 
 
-class CaseKind(msgspec.Struct, frozen=True, tag=True):
-    """The kind of one case. `kind` is empty if the case has no tiles, or could not be run."""
-
-    case_id: str
-    kind: Fields
-
-
-class KindTimes(msgspec.Struct, frozen=True, tag=True):
+class KindTimes(msgspec.Struct, frozen=True):
     """The times of the tiles that were tried for one entry of the table.
 
     Attributes:
-        judged: For each case, the finalists (the tiles that were checked and timed in full) with
+        judged: For each case, the finalists (the current tile and its closest rivals) with
             their times in microseconds. A wrong tile has None.
         plans: The launch plan of each finalist, which is the tile as it is fitted to a case.
         tried, rejected: How many plans were timed on all the cases, and how many of them failed.
@@ -51,20 +44,14 @@ class TuningLog:
     def __init__(self, store: Path, conditions: Iterable[object]) -> None:
         digest = hashlib.sha256(repr(list(conditions)).encode()).hexdigest()[:12]
         self.path = store / f"tuning-{digest}.jsonl"
-        self.kinds: dict[str, Fields] = {}  # by case id
         self.times: dict[Fields, KindTimes] = {}  # by kind
         for line in self.path.read_bytes().splitlines() if self.path.is_file() else ():
             with contextlib.suppress(ValueError):  # a killed command may leave half a line
-                self._take(msgspec.json.decode(line, type=CaseKind | KindTimes))
+                entry = msgspec.json.decode(line, type=KindTimes)
+                self.times[entry.kind] = entry
 
-    def _take(self, entry: CaseKind | KindTimes) -> None:
-        if isinstance(entry, CaseKind):
-            self.kinds[entry.case_id] = entry.kind
-        else:
-            self.times[entry.kind] = entry
-
-    def add(self, entry: CaseKind | KindTimes) -> None:
-        self._take(entry)
+    def add(self, entry: KindTimes) -> None:
+        self.times[entry.kind] = entry
         with writing_to(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab") as file:
