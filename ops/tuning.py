@@ -175,8 +175,8 @@ def revised(
             for tile in cases[kind][0]
             if not _slows_a_case(cases[kind], tile, tile_for(kind, table), _MAX_SLOWDOWN)
         )
-        best = min(harmless, key=functools.partial(time_of, kind))
-        if time_under(kind, new_table) > _MIN_SPEEDUP * time_of(kind, best):
+        best = min(harmless, key=functools.partial(time_of, kind), default=None)
+        if best and time_under(kind, new_table) > _MIN_SPEEDUP * time_of(kind, best):
             new_table[kind] = best
         gain = time_under(kind, table) / time_under(kind, new_table)
         gains[kind] = gain if gain < float("inf") else 1.0

@@ -114,15 +114,18 @@ def time_case(
         time_case({"mine": under_test}, case)["mine"].figures["time_us"]
     """
     first = next(iter(functions_under_test.values()))
-    spec, adapter = first.spec, first.adapter
-    keep = spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT < adapter.free_bytes()
     # The prepared case gets no name here, so that its tensors can be released below.
-    timings = _judge_and_time(
-        functions_under_test, prepare_case(spec, case, adapter, keep), vote, kept
-    )
+    timings = _judge_and_time(functions_under_test, prepare_shared_case(first, case), vote, kept)
     if not any(timing.outcome.fault(Kind.CRASH) for timing in timings.values()):
         release_if_crowded(first, case)
     return timings
+
+
+def prepare_shared_case(under_test: FunctionUnderTest, case: Case) -> PreparedCase:
+    """Prepare a case for several functions, which share its reference results if those fit."""
+    spec, adapter = under_test.spec, under_test.adapter
+    keep = spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT < adapter.free_bytes()
+    return prepare_case(spec, case, adapter, keep)
 
 
 def release_if_crowded(under_test: FunctionUnderTest, case: Case) -> None:

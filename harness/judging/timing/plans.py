@@ -16,18 +16,19 @@ from typing import Any
 import torch
 
 from ...model.case import Case
-from ...model.faults import CaseEndedError
+from ...model.faults import CaseEndedError, Status
 from ..checks.calls import FunctionUnderTest, attempt
-from ..checks.judge import too_large
+from ..checks.judge import judge, too_large
 from ..prepared_case import META, PreparedCase
 from .clocks import clock_for
-from .measure import input_sets, time_case, timed_function_of
+from .measure import input_sets, prepare_shared_case, timed_function_of
 from .rounds import sample_together
 
 Fields = tuple[Any, ...]  # a tile, as the tuple of its settings
 Times = dict[Fields, float | None]  # microseconds by tile; None if it is wrong or refused
 
 _BRIEF_ROUNDS = 3
+_MOST_ROUNDS = 15  # for a finalist
 
 
 @dataclass(frozen=True)
@@ -87,17 +88,31 @@ class Candidates:
         self._dry_run(self.by_tile.values(), compiles=True)
 
     def brief_times(self) -> Times:
-        """Return each tile's median time over a few shared rounds, without checking its results."""
-        prepared, rounds = self._under_test.prepared(self.case), itertools.count()
-        sets = input_sets(prepared)[0]
-        self.by_tile = {
-            tile: version
-            for tile, version in self.by_tile.items()
-            if _runs(version, prepared, sets[0])
-        }
+        """Return a rough time for each tile, without checking its results."""
+        prepared = self._under_test.prepared(self.case)
+        times = self._median_times(prepared, self.by_tile, _BRIEF_ROUNDS) if self.by_tile else {}
+        return dict.fromkeys(self.first.plans) | times
+
+    def judged_times(self, tiles: Sequence[Fields]) -> Times:
+        """Check these tiles, and time the correct ones with more samples. The others get None."""
+        prepared = prepare_shared_case(self._under_test, self.case)
+
+        def is_correct(tile: Fields) -> bool:
+            version = dataclasses.replace(self.by_tile[tile], shared=prepared)
+            return judge(version, self.case).status == Status.PASS
+
+        correct = [tile for tile in tiles if tile in self.by_tile and is_correct(tile)]
+        return dict.fromkeys(tiles) | self._median_times(prepared, correct, _MOST_ROUNDS)
+
+    def _median_times(
+        self, prepared: PreparedCase, tiles: Iterable[Fields], most_rounds: int
+    ) -> Times:
+        """Return the median time of each of these tiles that runs, sampled in shared rounds."""
+        sets, rounds = input_sets(prepared)[0], itertools.count()
         timed = {
-            tile: timed_function_of(prepared, version.function, sets)
-            for tile, version in self.by_tile.items()
+            tile: timed_function_of(prepared, self.by_tile[tile].function, sets)
+            for tile in tiles
+            if _runs(self.by_tile[tile], prepared, sets[0])
         }
         if timed:
             with attempt(self._under_test):
@@ -105,20 +120,10 @@ class Candidates:
                     timed.values(),
                     clock_for(prepared.adapter),
                     prepared.adapter,
-                    lambda _: next(rounds) < _BRIEF_ROUNDS,
+                    lambda wanted: wanted and next(rounds) < most_rounds,
                 )
         sampled = {tile: function.per_call_us("device_s") for tile, function in timed.items()}
-        medians = {tile: statistics.median(times) for tile, times in sampled.items() if times}
-        return dict.fromkeys(self.first.plans) | medians
-
-    def judged_times(self, tiles: Sequence[Fields]) -> Times:
-        """Check and time these tiles in full. One that is wrong or implausibly fast gets None."""
-        versions = {str(tile): self.by_tile[tile] for tile in tiles if tile in self.by_tile}
-        timings = time_case(versions, self.case) if versions else {}
-        valid = {
-            name: timing.figures for name, timing in timings.items() if "gbps" in timing.figures
-        }
-        return {tile: valid.get(str(tile), {}).get("time_us") for tile in tiles}
+        return {tile: statistics.median(times) for tile, times in sampled.items() if times}
 
 
 def _runs(version: FunctionUnderTest, prepared: PreparedCase, tensors: Sequence[Any]) -> bool:
@@ -146,7 +151,8 @@ def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[TileTimes]:
     else:
         judged = [{tile: times.get(tile) for tile in finalists} for times in brief]
     if not any(all(times[tile] for times in judged) for tile in finalists):
-        judged = [case.judged_times([*case.by_tile]) for case in cases]
+        runnable = [tile for tile, time_us in brief[0].items() if time_us]
+        judged = [case.judged_times(runnable or finalists) for case in cases]
     return [
         TileTimes(case.first.plans, *times)
         for case, *times in zip(cases, brief, judged, strict=True)
