@@ -86,7 +86,7 @@ def _reference(x: torch.Tensor, *others: Any) -> torch.Tensor:
 
 
 def measure(ops: Any, case: Drawn, with_peer: bool) -> dict[str, float]:
-    """Check the result, and return the share of a copy and any speedup over `torch.compile`."""
+    """Check the result, and return the share of a copy and any speedup over the best peer."""
     arguments = inputs_of(case)
     call, x = functools.partial(getattr(ops, case.op), *arguments), arguments[0]
     tolerance = 2e-2 if x.itemsize == 2 else 1e-4
@@ -96,8 +96,8 @@ def measure(ops: Any, case: Drawn, with_peer: bool) -> dict[str, float]:
     if with_peer:
         torch._dynamo.reset()
         aten = torch.log_softmax if case.op == FORWARD else torch._log_softmax_backward_data
-        peer = functools.partial(torch.compile(aten, dynamic=False), *arguments)
-        figures["over_peer"] = time_us(peer) / us
+        peers = aten, torch.compile(aten, dynamic=False)
+        figures["over_peer"] = min(time_us(functools.partial(p, *arguments)) for p in peers) / us
     return figures
 
 
@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=4, help="shapes for each family, op and dtype")
     parser.add_argument("--family", default="", help="only the families with this in their name")
     parser.add_argument(
-        "--peer", action="store_true", help="also time torch.compile, which is slow"
+        "--peer", action="store_true", help="also time aten and torch.compile, which is slow"
     )
     parser.add_argument("--cases", metavar="FILE", help="write a cases file, and time nothing")
     flags = parser.parse_args()
@@ -132,6 +132,8 @@ def main() -> None:
     for family, op in dict.fromkeys(case[:2] for case in cases):
         own = [share for case, share in shares.items() if case[:2] == (family, op)]
         print(f"| {family} | {op} | {statistics.geometric_mean(own):.0%} | {min(own):.0%} |")
+    every = shares.values()
+    print(f"| all | | {statistics.geometric_mean(every):.0%} | {min(every):.0%} |")
 
 
 if __name__ == "__main__":

@@ -83,6 +83,11 @@ class RowGeometry:
         return self.rows * self.length * self.element_bytes
 
     @property
+    def max_scratch_bytes(self) -> int:
+        """The most extra memory that a call may take: 1% of its input, or nearly 1 MB."""
+        return max(self.nbytes // 100, _SCRATCH_BYTES)
+
+    @property
     def alignment(self) -> str:
         """The `ShapeKind.alignment` of an `outer_dim` call.
 
@@ -298,7 +303,7 @@ def _may_pipeline(plan: LaunchPlan, geometry: RowGeometry, target: Target) -> bo
     if not 1 < blocks <= _MAX_PIPELINED_BLOCKS:
         return False
     scratch_bytes = plan.scratch_size(geometry, target) * geometry.accumulator_bytes
-    return scratch_bytes < max(geometry.nbytes // 100, _SCRATCH_BYTES)
+    return scratch_bytes < geometry.max_scratch_bytes
 
 
 def _may_use_lanes(geometry: RowGeometry, target: Target, cols: int, lanes: int) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from . import relayout, scheduling, slab_plans, tuning
+from . import relayout, scheduling, slab_plans, strip_plans, tuning
 from .kernels import formulas
 from .launch import device_guard, dispatch_modes, empty_on_cuda, is_on_cuda, needs_device_switch
 from .plans import LaunchPlan, RowGeometry, group_count
@@ -254,9 +254,12 @@ def _prepare(
         formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
     )
     has_slabs = aligned and same_strides and rows.has_slabs
-    is_flat = has_slabs and outer_dim and rows.slabs_adjoin and not geometry.y_per_row
-    if is_flat and (launches := slab_plans.schedule(kernel_formula, rows, geometry, target)):
-        return _Prepared((*out_layout, *launches, accumulator))
+    is_one_array = has_slabs and outer_dim and rows.slabs_adjoin and not geometry.y_per_row
+    is_plain_float = accumulator == torch.float32 and x_dtype.itemsize in (2, 4)
+    if is_one_array and is_plain_float and target.has_gather:
+        arguments = kernel_formula, rows, geometry, target
+        if flat := slab_plans.schedule(*arguments) or strip_plans.schedule(*arguments):
+            return _Prepared((*out_layout, *flat, accumulator))
     if (groups := group_count(geometry, target)) > 1 and has_slabs:
         rows = rows.grouped(groups)
         geometry = dataclasses.replace(

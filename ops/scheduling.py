@@ -16,7 +16,7 @@ from .targets import Target
 
 _COUNTERS_PER_PROGRAM = 1024  # in `cleared`
 _STATS_PER_PROGRAM = 512  # in `merged`; more would make its few programs slow
-_MAX_POLLS = 2**16  # about 40 ms, while a normal wait takes microseconds
+MAX_POLLS = 2**16  # about 40 ms, while a normal wait takes microseconds
 TENSOR_ARGUMENTS = 4  # Every row-wise kernel begins with x_ptr, y_ptr, out_ptr and stats_ptr.
 
 # The launches of a call, and the number of scratch elements that they need.
@@ -131,6 +131,11 @@ class LaunchBuilder:
         scalars = tuple(arguments[name] for name in kernel.arg_names[TENSOR_ARGUMENTS:])
         return Build(kernel, self.target, **options).launch_for(programs, scalars)
 
+    def clearing(self, start: int, count: int) -> Launch:
+        """Return a launch that zeroes `count` elements of the scratch buffer, from `start` on."""
+        sizes = {"counters_start": start, "n_counters": count, "BLOCK": _COUNTERS_PER_PROGRAM}
+        return self.launch(pipeline.cleared, cdiv(count, _COUNTERS_PER_PROGRAM), 4, **sizes)
+
 
 def _single_pass(builder: LaunchBuilder) -> Launches:
     """Schedule rows that fit in one tile."""
@@ -211,11 +216,6 @@ def _pipelined(builder: LaunchBuilder) -> Launches:
         merge_lag = n_splits + plan.lag
         write_lag = merge_lag + slices + plan.lag
     scratch = plan.scratch_size(geometry, builder.target)
-    counters = {
-        "counters_start": scratch - tiles,
-        "n_counters": tiles,
-        "BLOCK": _COUNTERS_PER_PROGRAM,
-    }
     # A tile can only be moved back if there are enough rows to fill it.
     overlaps = (
         plan.overlaps and (geometry.rows if builder.wraps else geometry.inner) >= plan.block_rows
@@ -227,12 +227,11 @@ def _pipelined(builder: LaunchBuilder) -> Launches:
         write_lag=write_lag,
         merge_lag=merge_lag,
         ring_size=plan.ring_size(geometry, builder.target),
-        max_polls=_MAX_POLLS,
+        max_polls=MAX_POLLS,
         OVERLAP=overlaps,
         LANES=plan.lanes if overlaps and plan.lanes > 1 else 0,
         BLOCK_SPLITS=block_splits,
         SLICES=slices,
         FALLBACK_N=min(max(2, 32 * plan.warps // plan.block_rows), plan.block_cols),
     )
-    clearing = builder.launch(pipeline.cleared, cdiv(tiles, _COUNTERS_PER_PROGRAM), 4, **counters)
-    return (clearing, both_passes), scratch
+    return (builder.clearing(scratch - tiles, tiles), both_passes), scratch

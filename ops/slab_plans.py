@@ -19,12 +19,12 @@ def schedule(
 ) -> Launches | None:
     """Return the launches for large slabs of a few rows, if tiles of rows would load too little."""
     inner, slab_count = geometry.inner, geometry.rows // geometry.inner
-    is_plain_float = formula.accumulator.is_fp32() and geometry.element_bytes in (2, 4)
-    has_narrow_loads = inner <= _MOST_ROWS and geometry.vector * geometry.element_bytes < 8
+    # Otherwise a tile of rows is full, and its threads load 8 bytes or more.
+    tiles_are_poor = geometry.vector * geometry.element_bytes < 8 or inner != next_power_of_2(inner)
     is_large = geometry.nbytes >= max(CACHED_BYTES, slab_count * _LEAST_SLAB_BYTES)
-    programs = target.cores * _WARPS_PER_CORE // _WARPS
-    if not (target.has_gather and is_plain_float and has_narrow_loads and is_large):
+    if not (inner <= _MOST_ROWS and tiles_are_poor and is_large):
         return None
+    programs = target.cores * _WARPS_PER_CORE // _WARPS
     positions = _WARPS * target.warp_size * 16 // geometry.element_bytes
     blocks = cdiv(geometry.length, positions * _LINES)  # the tiles at the same positions
     if not (per_strip := min(blocks, programs // geometry.rows)):
@@ -38,7 +38,6 @@ def schedule(
         "slab_size": geometry.length * inner,
         "ROW_TILING": PADDED.value,
         "BLOCK_P": positions,
-        "ALIGN": 32,
         "SLICE": 1,
         "BLOCK_SPLITS": next_power_of_2(programs),
     }

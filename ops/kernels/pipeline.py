@@ -26,7 +26,7 @@ from .tiles import (
 
 @triton.jit(do_not_specialize=["counters_start", "n_counters"])
 def cleared(x_ptr, y_ptr, out_ptr, stats_ptr, counters_start, n_counters, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    """Zero the counters of `pipelined`: a program zeroes BLOCK of them."""
+    """Zero the counters of `pipelined`, or the words of `strips`: a program zeroes BLOCK of them."""
     wait_for_previous_launch(CHAINED)
     allow_next_launch(CHAINED)
     offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -23,13 +23,14 @@ from .schedules import gather
 from .stats import store_stats
 from .tiles import get_pid, load_tile, store_elements
 
+ALIGN = tl.constexpr(32)
 _SIZES = ["n_tiles", "n_splits", "n_steps", "n_inner", "slab_size"]
 
 # fmt: off
 
 
 @triton.jit
-def _body(slab, slab_size, ALIGN: tl.constexpr):
+def slab_body(slab, slab_size):
     """Return the offset of a slab's body, the number of elements before it, and its length."""
     start = slab * slab_size
     body = (start + ALIGN - 1) // ALIGN * ALIGN
@@ -45,7 +46,7 @@ def _lines(offs_p, period, block, n_body, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
-def _edges(slab_size, n_head, n_body, ALIGN: tl.constexpr):
+def _edges(slab_size, n_head, n_body):
     """Return the offsets of a slab's edges from its body, and their mask."""
     offs = tl.arange(0, 2 * ALIGN) - ALIGN
     offs = tl.where(offs < 0, offs, offs + n_body)
@@ -56,7 +57,7 @@ def _edges(slab_size, n_head, n_body, ALIGN: tl.constexpr):
 def flat_stats(
     x_ptr, y_ptr, out_ptr, stats_ptr, n_tiles, n_splits, n_steps, n_inner, slab_size,
     OP: tl.constexpr, REDUCES: tl.constexpr, ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr, USE_INT64: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """Make the first pass over slabs of a few long rows, for `splits.merged` to merge.
 
@@ -68,7 +69,7 @@ def flat_stats(
     allow_next_launch(CHAINED)
     pid = get_pid(USE_INT64)
     slab, split = pid // n_splits, pid % n_splits
-    body, n_head, n_body = _body(slab, slab_size, ALIGN)
+    body, n_head, n_body = slab_body(slab, slab_size)
     period = n_inner * BLOCK_P
     start_p = split % n_inner * BLOCK_P
     offs_p = start_p + tl.arange(0, BLOCK_P)
@@ -86,7 +87,7 @@ def flat_stats(
     accs = tl.reshape(gather(lane_acc, index), lanes.shape)
     row_max, acc = reduce_stats(OP, maxes, accs, lanes < BLOCK_P)
     if split == 0:
-        offs_edge, mask_edge = _edges(slab_size, n_head, n_body, ALIGN)
+        offs_edge, mask_edge = _edges(slab_size, n_head, n_body)
         in_row = mask_edge[None, :] & ((offs_edge + n_head)[None, :] % n_inner == offs_m[:, None])
         x_edge, y_edge = load_tile(OP, x_ptr, body + 0 * offs_m, 1, y_ptr, body + 0 * offs_m, 1, offs_edge[None, :], in_row, ACC_DTYPE, CAST_DTYPE, "")
         row_max, acc = update_stats(OP, row_max, acc, x_edge, y_edge)
@@ -108,18 +109,18 @@ def _write_flat(
 def flat_finished(
     x_ptr, y_ptr, out_ptr, stats_ptr, n_tiles, n_inner, slab_size,
     OP: tl.constexpr, ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr, USE_INT64: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, EVICT: tl.constexpr, CHAINED: tl.constexpr,
 ):
     """Make the second pass after `flat_stats`. Program 0 writes the last tile, which may be cached."""
     wait_for_previous_launch(CHAINED)
     item = tl.num_programs(0) - 1 - get_pid(USE_INT64)
     strip, slab, block = item % n_inner, item // n_inner % n_tiles, item // n_inner // n_tiles
-    body, n_head, n_body = _body(slab, slab_size, ALIGN)
+    body, n_head, n_body = slab_body(slab, slab_size)
     period = n_inner * BLOCK_P
     offs_p = strip * BLOCK_P + tl.arange(0, BLOCK_P)
     offs_n, mask = _lines(offs_p, period, block, n_body, BLOCK_N)
     stats_ptr += slab * (2 * BLOCK_M)
     _write_flat(OP, x_ptr, y_ptr, out_ptr, stats_ptr, body, offs_p, period, offs_n, mask, n_head, n_inner, ACC_DTYPE, CAST_DTYPE, BLOCK_M, EVICT)
     if (strip == 0) & (block == 0):
-        offs_edge, mask_edge = _edges(slab_size, n_head, n_body, ALIGN)
+        offs_edge, mask_edge = _edges(slab_size, n_head, n_body)
         _write_flat(OP, x_ptr, y_ptr, out_ptr, stats_ptr, body, offs_edge, 0, tl.zeros((1, 1), tl.int32), mask_edge[:, None], n_head, n_inner, ACC_DTYPE, CAST_DTYPE, BLOCK_M, "")

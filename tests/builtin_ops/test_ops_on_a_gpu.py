@@ -10,11 +10,12 @@ from conftest import needs_gpu
 pytestmark = needs_gpu
 
 # Pipelined over the last dim, an outer one, and unevenly; split, with and without a merge; packed;
-# in a single pass; streamed; grouped; pipelined with overlapping tiles.
+# in a single pass; streamed; grouped; pipelined with overlapping tiles; flat; in strips.
 LARGE = [
     *(((512, 262144), 1), ((2048, 50257), 1), ((65536, 512), 0), ((1000, 41943), 0)),
     *(((1, 2**24), 1), ((8, 151936), 1), ((2**20, 32), 0), ((1905703, 18), 1)),
     *(((32768, 1024), 1), ((2048, 21, 1001), 1), ((1024, 1000, 49), 1), ((4097, 10241), 0)),
+    *(((4_000_001, 5), 0), ((29, 5001, 301), 1)),
 ]
 
 
@@ -105,7 +106,7 @@ def test_large_outer_dims_of_each_length_and_alignment_are_right(project):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("inner", [196, 49])
-@pytest.mark.parametrize("length", [21, 150, 1000])
+@pytest.mark.parametrize("length", [21, 150, 1000, 5001])
 def test_gradients_over_large_outer_dims(ops, dtype, inner, length):
     x = (1 + torch.randn(large_outer(length, inner), device="cuda") / 50).to(dtype)
     atens = {"safe_softmax": torch.softmax, "logsumexp": torch.logsumexp, "prod_dim": torch.prod}
@@ -141,17 +142,28 @@ def test_large_channels_last_inputs_with_any_number_of_classes(ops, dtype, side,
         ((3, 900_001, 7), torch.bfloat16),
         ((1, 300_007, 61), torch.float16),
         ((2, 1_400_001, 3), torch.float32),
+        ((1, 900_001, 20), torch.bfloat16),
+        ((21, 6007, 641), torch.bfloat16),  # This and the rest are read in strips.
+        ((13, 4501, 301), torch.float32),
+        ((41, 2003, 777), torch.float16),
+        ((5715, 2001, 7), torch.bfloat16),
+        ((1501, 2001, 3), torch.float32),
     ],
 )
-def test_slabs_of_a_few_very_long_rows(ops, shape, dtype):
+def test_slabs_that_are_read_as_flat_arrays(ops, shape, dtype):
     x, g = (torch.randn(shape, dtype=dtype, device="cuda") for _ in range(2))
+    g = g.abs() / 64  # Its sums neither cancel nor overflow float16.
     x[0, :-1, 0], x[-1, -1, -1], x[-1, 0, 1] = -torch.inf, torch.nan, 20
     y = ops.log_softmax(x, 1)
-    actual = (y, ops.logsumexp(x, 1), ops.log_softmax_backward(g.abs() / 1e6, y, 1, dtype))
-    x, g = x.double(), (g.abs() / 1e6).double()
+    actual = (y, ops.logsumexp(x, 1), ops.log_softmax_backward(g, y, 1, dtype))
+    x, g = x.double(), g.double()
     total = x.logsumexp(1, keepdim=True)
     expected = (x - total, total[:, 0], g - y.double().exp() * g.sum(1, True))
-    torch.testing.assert_close(actual, tuple(x.to(dtype) for x in expected), equal_nan=True)
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    for result, exact in zip(actual, expected, strict=True):
+        torch.testing.assert_close(
+            result, exact.to(dtype), rtol=tolerance, atol=tolerance, equal_nan=True
+        )
 
 
 def test_dense_layouts_are_read_in_place(ops):

@@ -10,7 +10,10 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from conftest import DEVICE
 
-_MODULES = ("plans", "targets", "tuning", "rowwise", "tile_sizes", "scheduling", "slab_plans")
+_MODULES = (
+    *("plans", "targets", "tuning", "rowwise", "tile_sizes", "scheduling"),
+    *("slab_plans", "strip_plans"),
+)
 
 
 @pytest.fixture
@@ -45,7 +48,7 @@ def test_every_plan_keeps_to_its_targets_limits(internals):
 @pytest.mark.parametrize(
     ("shape", "plan"),
     [
-        ((5, 3001), {"block_rows": 1, "block_cols": 512, "lag": 8}),
+        ((3, 1301), {"block_rows": 1, "block_cols": 256, "lag": 8}),
         ((5, 40, 32), {"block_rows": 32, "block_cols": 16, "lag": 1}),  # reuses its scratch entries
         ((2, 40, 40), {"block_rows": 32, "block_cols": 16, "lag": 2}),
         ((3, 41, 13), {"block_rows": 16, "block_cols": 16, "lag": 2, "overlaps": True}),
@@ -60,7 +63,7 @@ def test_every_plan_keeps_to_its_targets_limits(internals):
 def test_the_schedules_of_large_shapes_are_right_on_small_ones(
     ops, internals, monkeypatch, shape, plan, polls
 ):
-    monkeypatch.setattr(internals.scheduling, "_MAX_POLLS", polls)
+    monkeypatch.setattr(internals.scheduling, "MAX_POLLS", polls)
     monkeypatch.setattr(
         internals.tuning, "plan_for", lambda *_: internals.plans.LaunchPlan(warps=4, **plan)
     )
@@ -101,7 +104,7 @@ def test_pipelined_rows_are_right_if_programs_start_backwards(
     monkeypatch.setattr(
         InterpreterBuilder, "set_grid_idx", lambda b, x, y, z: start(b, b.grid_dim[0] - 1 - x, y, z)
     )
-    monkeypatch.setattr(internals.scheduling, "_MAX_POLLS", 3)
+    monkeypatch.setattr(internals.scheduling, "MAX_POLLS", 3)
     plan = internals.plans.LaunchPlan(rows, 64 if rows == 1 else 16, 1, lag=2)
     monkeypatch.setattr(internals.tuning, "plan_for", lambda *_: plan)
     x = torch.randn(shape)
@@ -125,8 +128,8 @@ def test_slabs_of_odd_inner_size_are_read_in_groups(ops, internals, monkeypatch,
     torch.testing.assert_close((y, grad_input), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("shape", [(2, 4301, 3)])
-def test_slabs_are_right_when_read_as_flat_arrays(ops, internals, monkeypatch, shape):
+def test_slabs_are_right_when_read_as_flat_arrays(ops, internals, monkeypatch):
+    shape = (2, 4301, 3)
     monkeypatch.setattr(internals.slab_plans, "CACHED_BYTES", 0)
     monkeypatch.setattr(internals.slab_plans, "_LEAST_SLAB_BYTES", 0)
     target = internals.targets.Target("nvidia", 2, nvidia=True, has_gather=True)
@@ -139,6 +142,26 @@ def test_slabs_are_right_when_read_as_flat_arrays(ops, internals, monkeypatch, s
         results = y, ops.logsumexp(x, 1), ops.log_softmax_backward(g, y, 1, x.dtype)
     expected = x.log_softmax(1), x.logsumexp(1), g - y.exp() * g.sum(1, True)
     torch.testing.assert_close(results, expected, equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 19, 9), "float32"), ((2, 17, 5), "float16")])
+def test_strips_are_right_whether_or_not_a_wait_ends(ops, internals, monkeypatch, shape, dtype):
+    """The interpreter runs programs in turn, so only a slab's last program finds every word."""
+    planner, dtype = internals.strip_plans, getattr(torch, dtype)
+    monkeypatch.setattr(planner, "_sizes", lambda geometry: planner.StripSizes(32, 8, 1, 1))
+    monkeypatch.setattr(planner, "MAX_POLLS", 1)
+    monkeypatch.setattr(internals.plans, "_SCRATCH_BYTES", 1200)  # two of the three slabs fit
+    target = internals.targets.Target("nvidia", 132, nvidia=True, has_gather=True)
+    monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
+    x, g = (torch.randn(shape, device=DEVICE).to(dtype) for _ in range(2))
+    x[0, :-1, 0], x[-1, -1, -1], x[1, 0, 0] = -torch.inf, torch.nan, 9
+    with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
+        y = ops.log_softmax(x, 1)
+        grad_input = ops.log_softmax_backward(g, y, 1, dtype)
+    assert not trial.kind
+    x, g = x.double(), g.double()
+    expected = x.log_softmax(1).to(dtype), (g - y.double().exp() * g.sum(1, True)).to(dtype)
+    torch.testing.assert_close((y, grad_input), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("length", [2, 3, 16, 17, 32])
@@ -283,7 +306,7 @@ def test_kernels_are_told_only_an_alignment_that_holds(ops, internals, monkeypat
 def test_scratch_stays_under_a_hundredth_of_the_input_or_a_megabyte(internals, monkeypatch, dtype):
     target = internals.targets.Target("nvidia", 132, nvidia=True, has_gather=True)
     monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
-    sizes = (1, 6, 32, 130, 520, 1000, 4096, 33000, 65536, 2**18, 2**22, 2**26)
+    sizes = (1, 6, 32, 130, 520, 1000, 4096, 33000, 65536, 2**18, 2**22, 2**26, 7, 5001)
     for op, rows, cols, dim in itertools.product((0, 2, 6), sizes, sizes, (0, 1)):
         operands = (((cols, 1), dtype, True),)
         *_, scratch, scratch_dtype = internals.rowwise._prepare.__wrapped__(

@@ -35,9 +35,9 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
         "ops.registered.needs_dispatcher", lambda x: False
     )  # to launch on a meta tensor
     for case in workload.from_file(tune.CASES, specs, ()).counts:
-        geometry = PreparedCase(specs[case.op], case, SimpleNamespace(device=META))
+        prepared = PreparedCase(specs[case.op], case, SimpleNamespace(device=META))
         with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
-            geometry.bind(getattr(ops, case.op), geometry.tensors(META))()
+            prepared.bind(getattr(ops, case.op), prepared.tensors(META))()
         assert len(trial.plans) > 2, case.id
         reached.add(tiles.entry_for(tiles.ShapeKind(*trial.kind), tiles.BUILT_IN))
     # These entries serve rows that would be packed, on a Triton that has no `tl.gather`.
