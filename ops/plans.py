@@ -1,8 +1,8 @@
 """Launch plans: how a call is cut into tiles on a target.
 
-`choose` sorts a call into a kind, looks up that kind's tile in a tuning table, and fits the tile
-to the call and the target. This is plain arithmetic with no tensors, so any machine can compute
-the plan for any device.
+`choose` finds the kind of a call's shape, looks up that kind's tile in a tuning table, and fits the
+tile to the call and the target. This is plain arithmetic with no tensors, so any machine can
+compute the plan for any device.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Tuning tables, which give a tile for each kind of shape.
 
-`tiles.json` is the built-in table, timed on Hopper. `plans` decides which kind a call is, and
+`tiles.json` is the built-in table, timed on Hopper. `plans` decides which kind a shape is, and
 fits the tile to the call and the device. The fields of `ShapeKind` and `Tile` are the keys of
 a table's file:
 
@@ -25,7 +25,7 @@ GROUPED = "grouped"  # An outer dim whose rows `RowView.grouped` has aligned.
 
 
 class ShapeKind(NamedTuple):
-    """The key of a tuning table: the properties of a call that decide its best tile.
+    """The key of a tuning table: the properties of a shape that decide its best tile.
 
     A field at its default matches any value, if the table has no more specific entry.
 

@@ -25,9 +25,10 @@ from .tiles import load_tile, store_elements
 
 @triton.jit
 def _strip_of(pid, n_inner, n_groups, BLOCK_P: tl.constexpr):
-    """Return the slab and the first position of a program's strip, and whether there is that strip.
+    """Return the slab and the first position of a program's strip, and whether the strip exists.
 
-    Consecutive programs take nearly the same rows in each group, since they wait for each other.
+    A group is `n_inner` consecutive positions, with one for each row. Programs that wait for each
+    other should start together, so consecutive ones take nearly the same rows of each group.
     """
     strips_per_group = tl.cdiv(n_inner, BLOCK_P)
     group, slab = pid % n_groups, pid // n_groups // strips_per_group
