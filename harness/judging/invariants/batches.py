@@ -59,12 +59,15 @@ def _changed_arguments(before: "LoggedLaunch", after: "LoggedLaunch", field: str
 def launch_change(before: PlainCall, after: PlainCall) -> tuple[str, "LoggedLaunch | None"]:
     """Describe the first launch that has another kernel or other constants, and return it too.
 
-    Return ("", None) if the two calls launch the same kernels with the same constants.
+    Return ("", None) if the two calls launch the same kernels with the same constants, or if one
+    shows no launch: a library that keeps its compiled kernels may launch them unseen.
     """
+    if not (before.launches and after.launches):
+        return "", None
     names = [[launch.kernel for launch in call.launches] for call in (before, after)]
     if set(names[0]) != set(names[1]):
         new = [launch for launch in after.launches if launch.kernel not in names[0]]
-        old_names, new_names = (" and ".join(dict.fromkeys(each)) or "none" for each in names)
+        old_names, new_names = (" and ".join(dict.fromkeys(each)) for each in names)
         return f"the kernels go from {old_names} to {new_names}", (new or before.launches)[0]
     for old, launch in zip(before.launches, after.launches, strict=False):
         if old.kernel == launch.kernel and old.constants != launch.constants:
