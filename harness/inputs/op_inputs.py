@@ -229,6 +229,9 @@ class OpInputs:
 
     def plain_distributions(self, case: Case) -> Sequence[str]:
         """Return the distributions that a case shrinks to, the plainest first."""
+        if case.values.endswith(("dtype_range", "dtype_ends")):  # only their signs may matter
+            negative = [x for x in self.special_distributions(case) if x.endswith("all_negative")]
+            return (PLAIN, *negative)
         return (PLAIN,)
 
     def special_distributions(self, case: Case) -> Sequence[str]:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..model.case import (
+    ATEN,
     CAPTURED,
     CUDA_GRAPH,
     FLOATS,
@@ -58,6 +59,7 @@ class Trait(NamedTuple):
     text: str
     topic: Topic | None = None
     is_ordinary: bool = False  # it is common in real calls, although its topic counts as rare
+    alike: str = ""  # traits that share this name, as `pos=1` and `pos=2` do, can have one cause
 
 
 ZERO_DIMS = Trait("a 0-d tensor", Topic.ZERO_DIMS)
@@ -125,7 +127,8 @@ def explains(inputs: "OpInputs", shrunk: Case, other: Case) -> bool:
     needed, present = (inputs.signature(case).extents(case) for case in (shrunk, other))
     if any(size > max(_FEW_ELEMENTS, present.get(phrase, 0)) for phrase, size in needed.items()):
         return False
-    return set(traits_of(inputs, shrunk)) <= set(traits_of(inputs, other))
+    required, given = ({t.alike or t for t in traits_of(inputs, case)} for case in (shrunk, other))
+    return required <= given
 
 
 def _argument_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
@@ -136,7 +139,10 @@ def _argument_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
         if choice.selects_dims:
             yield from _dim_traits(value, len(case.shape))
         elif value != choice.labels[0]:
-            yield Trait(f"`{choice.name}={'' if choice.is_option else value}`")
+            # In aten, a whole number may stand for a mode, as a loss's `reduction` does.
+            is_a_count = type(value) is int and value > 0 and not case.op.startswith(ATEN)
+            text = f"`{choice.name}={'' if choice.is_option else value}`"
+            yield Trait(text, alike=choice.name if is_a_count else "")
     present = signature.tensors_of(case)
     yield from (Trait(f"`{t.name}=None`") for t in signature.tensors if t not in present)
     for size in signature.sizes:

@@ -1,14 +1,21 @@
 """What a user is told of a fault: its smallest input, and a script that shows it."""
 
+import functools
 import random
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from conftest import KERNELS, kinds_of, records_of
+from harness import Op
+from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.loading import load_specs
+from harness.inputs.generator.fixed import fixed_cases
+from harness.judging.checks.calls import FunctionUnderTest
+from harness.judging.checks.judge import judge
 from harness.model.faults import Fault, Kind, outcome_of
 from harness.runs.executing.call_log import calls_needed
 from harness.runs.explaining.findings import find_causes, same_fault_in
@@ -119,3 +126,21 @@ def test_a_failure_of_another_sort_is_not_crowded_out_when_the_time_is_spent():
     causes = find_causes(spec.inputs, failures, judge=None, seconds=0)
     assert [c.cases for c in causes if c.fault.precision == "half_accumulator"] == [[in_half]]
     assert sum(len(cause.cases) for cause in causes) == len(failures)
+
+
+@pytest.mark.parametrize(
+    ("reference", "example", "wrong"),
+    [
+        (lambda x, pos: x[pos].clone(), (torch.randn(16, 4), 0), lambda x, pos: x[0].clone()),
+        (lambda x: x // 2, (torch.randint(99, (8, 6)),), lambda x: x.abs() // 2),
+    ],
+    ids=["an ignored position", "an ignored sign"],
+)
+def test_one_cause_is_one_finding_whatever_the_integers_that_show_it(reference, example, wrong):
+    spec = Op("f", reference, example=example)
+    judged = functools.partial(judge, FunctionUnderTest(spec, wrong, adapter_for("cpu")))
+    quick = (case for case, is_quick in fixed_cases(spec.inputs).items() if is_quick)
+    faults = {case: judged(case).fault(Kind.WRONG_VALUE) for case in quick if case.numel < 999}
+    failures = {case: fault for case, fault in faults.items() if fault}
+    assert len({(case.args, case.values) for case in failures}) > 1
+    assert len(find_causes(spec.inputs, failures, judged, seconds=30)) == 1
