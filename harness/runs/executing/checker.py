@@ -201,7 +201,7 @@ class Checker:
             return skipped(Obstacle.BUDGET, f"the op's budget of {budget_s:g} s was spent")
         if worker not in self._started:  # starting it up counts against no op's budget
             self._started.add(worker)
-            with contextlib.suppress(WorkerLostError):
+            with self._memory.shared(huge=False), contextlib.suppress(WorkerLostError):
                 worker.ask(Environment(starts_device=True), self._plan.settings.timeout)
                 worker.ask(Offers(self.name), self._plan.settings.timeout)  # this imports it
         began = time.monotonic()
