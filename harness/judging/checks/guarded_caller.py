@@ -37,6 +37,9 @@ from .side_streams import UNJOINED_STREAM, SideStreams
 
 # In an `EXTREMES` case, this many random draws are forced to an end of their range.
 _FORCED_DRAWS = 8
+MASKED_LOAD_HINT = (
+    "give the load an `other`, or declare `masked-lanes-are-zero` to judge the values behind this"
+)
 
 
 @dataclass(frozen=True)
@@ -179,7 +182,7 @@ class GuardedCaller:
         if faults and self._load_poison.filled_a_masked_lane:
             works_without_poison = not try_with(0)[1]
             if works_without_poison and try_with(poison.masked)[1]:
-                fault = faults[-1].replace(kind=Kind.MASKED_LOAD)
+                fault = faults[-1].replace(kind=Kind.MASKED_LOAD).with_hint(MASKED_LOAD_HINT)
                 raise CaseEndedError(Outcome(Status.FAULT, (fault,)))
         if isinstance(report_or_error, CaseEndedError):
             raise report_or_error

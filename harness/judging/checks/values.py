@@ -29,7 +29,7 @@ from ..oracles.values import ValueOracle
 from ..prepared_case import PreparedCase
 from . import guards
 from .calls import FunctionUnderTest
-from .guarded_caller import CallReport, ComputedBy, GuardedCaller
+from .guarded_caller import MASKED_LOAD_HINT, CallReport, ComputedBy, GuardedCaller
 from .guards import Poison
 from .result_contract import shape_fault
 
@@ -213,5 +213,8 @@ def _blame_poison(
             follows_poison = all(
                 not changes_results(no_poison) and changes_results(poison) for _ in range(repeats)
             )
-            return fault.replace(kind=kind) if follows_poison else fault
+            if not follows_poison:
+                return fault
+            blamed = fault.replace(kind=kind)
+            return blamed.with_hint(MASKED_LOAD_HINT) if kind is Kind.MASKED_LOAD else blamed
     return fault
