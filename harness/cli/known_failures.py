@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from reports.verdict import counted
+
 from ..model.errors import HarnessError
 from ..model.record import Measure
 from ..project.config import load_settings
@@ -33,6 +35,6 @@ def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
         file = str(out.resolve())
         print_json({"file": file, "run": source.id, "entries": len(entries), "exit_status": 0})
     else:
-        say(f"{len(entries):,} known failures, from run {source.id}: {out}")
+        say(f"{counted(len(entries), 'known failure')}, from run {source.id}: {out}")
         say("Give it as --known-failures-file, or under that key of [tool.harness].")
     return 0

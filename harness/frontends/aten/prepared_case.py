@@ -107,6 +107,9 @@ class PreparedAtenCase(PreparedCase):
         return False
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-        """Return a call's results by name, without those that are not judged."""
+        """Return a call's results by name, except those whose values PyTorch leaves open.
+
+        Results that are neither tensors nor numbers (`contract.others`) are dropped too.
+        """
         ignored = {*self.unspecified, *self.contract.others}
         return {n: x for n, x in super().results(returned, tensors).items() if n not in ignored}

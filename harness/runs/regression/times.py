@@ -31,7 +31,7 @@ class TimeChange(NamedTuple):
     now_us: float
 
     @property
-    def is_shared(self) -> bool:
+    def aten_moved_too(self) -> bool:
         """Whether aten moved in the same direction, and about as far."""
         kernel = abs(self.kernel)
         aten = math.copysign(1, self.kernel) * self.aten
@@ -92,7 +92,7 @@ def _judge_once(change: TimeChange, cases: int, scatter: float) -> tuple[CaseVer
         return CaseVerdict.UNSURE, "the samples scatter as much"
     if abs(change.kernel) < _critical_z(cases) * scatter:
         return CaseVerdict.UNSURE, "this case scatters as much from night to night"
-    if change.is_shared:
+    if change.aten_moved_too:
         aten_moved = f"aten moved too, by {math.expm1(change.aten):+.1%}"
         return CaseVerdict.UNSURE, f"{aten_moved}: it may be the machine"
     return CaseVerdict.SLOWER if change.kernel > 0 else CaseVerdict.FASTER, ""

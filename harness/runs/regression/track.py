@@ -225,18 +225,22 @@ class CaseTrack:
             second = baseline.change(confirmation, self._machine)
         scatter = nightly_scatter(baseline.noise_changes)
         verdict, reason = judge_change(first, second, night.timed_cases, scatter)
-        remainder = first._replace(kernel=max(0, (first.kernel + (second or first).kernel) / 2))
-        if was_slower and verdict != CaseVerdict.SLOWER and remainder.is_at_least(MIN_REMAINDER):
+        slowdown_left = first._replace(kernel=max(0, (first.kernel + (second or first).kernel) / 2))
+        if (
+            was_slower
+            and verdict != CaseVerdict.SLOWER
+            and slowdown_left.is_at_least(MIN_REMAINDER)
+        ):
             verdict = CaseVerdict.SLOWER
             reason = "; ".join(filter(None, ["not seen to be fixed", reason]))
-        shared = 0.0
-        if first.is_shared and verdict != CaseVerdict.SLOWER:
-            shared = min(first.kernel, first.aten, key=abs)
-        baseline.update(record, self._machine, shared, night.upgraded)
+        shared_with_aten = 0.0
+        if first.aten_moved_too and verdict != CaseVerdict.SLOWER:
+            shared_with_aten = min(first.kernel, first.aten, key=abs)
+        baseline.update(record, self._machine, shared_with_aten, night.upgraded)
         if verdict == CaseVerdict.SAME:
             baseline.noise_changes.append(first.kernel)
         elif verdict == CaseVerdict.UNSURE:
-            baseline.noise_changes.append(first.kernel - shared)
+            baseline.noise_changes.append(first.kernel - shared_with_aten)
         return self._apply_time_verdict(verdict, reason, first, record, night)
 
     def _apply_time_verdict(

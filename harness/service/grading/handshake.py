@@ -29,7 +29,7 @@ class Flag(enum.IntEnum):
 
 
 class Round(enum.IntEnum):
-    """The value that a flag is set to. A later round's value also stands for an earlier one's."""
+    """The value that a flag is set to. A flag at a later value has passed the earlier ones."""
 
     WARM_UP = 1
     TIMED = 2
@@ -59,7 +59,7 @@ class Handshake:
 
     @contextlib.contextmanager
     def waiting_gently(self, longest_s: float) -> Iterator[None]:
-        """In a block, wait for `DONE` on the spin lock, which keeps a CPU to itself.
+        """Let the block wait for `DONE` on the spin lock, without the risk of waiting for ever.
 
         A thread releases the lock every `longest_s` seconds, in case the other process never does.
         """

@@ -1,8 +1,8 @@
 """Choosing the calls to capture. Each gets a priority, by which it is later judged too.
 
 A call has unusual values if one of its tensors sets a record among the calls of its signature: a
-higher maximum, a lower minimum, a much smaller magnitude, or a first NaN or infinity. So the first
-call that passes any threshold is captured, whatever the threshold is.
+higher maximum, a lower minimum, a much smaller magnitude, or a first NaN or infinity. So if a
+kernel is wrong only above some value, the first call with such a value is captured.
 
 Calls have the same signature if they agree in op, shapes, strides, dtypes and options.
 """
