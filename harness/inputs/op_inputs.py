@@ -295,18 +295,15 @@ class OpInputs:
         is repeated until the loops run at most `max_ops` torch ops, or as many as in the example.
         """
         signature = self.signature(case)
-
-        def loop_ops_at(sizes: Sizes) -> int:
-            """Return about how many torch ops the reference's loops run at these sizes."""
-            return sum(term.evaluate(sizes) for term in signature.loop_steps)
-
-        limit = max(max_ops, loop_ops_at({s.name: s.example for s in signature.sizes}))
-        while signature.loop_steps and loop_ops_at(sizes := signature.sizes_of(case)) > limit:
-            names = {name for term in signature.loop_steps for name in term.names}
-            for name in sorted(names, key=lambda name: (loop_ops_at({**sizes, name: 1}), name)):
+        limit = max(max_ops, signature.loop_ops({s.name: s.example for s in signature.sizes}))
+        while (
+            signature.loop_steps and signature.loop_ops(sizes := signature.sizes_of(case)) > limit
+        ):
+            ops_without = {n: signature.loop_ops({**sizes, n: 1}) for n in signature.looped_names}
+            for name in sorted(ops_without, key=lambda name: (ops_without[name], name)):
                 past_a_tile = 2 ** (max(sizes[name] - 2, 1).bit_length() - 1) + 1
                 smaller = self.with_sizes(case, {name: min(past_a_tile, sizes[name])})
-                if loop_ops_at(signature.sizes_of(smaller)) < loop_ops_at(sizes):
+                if signature.loop_ops(signature.sizes_of(smaller)) < signature.loop_ops(sizes):
                     case = smaller
                     break
             else:

@@ -82,11 +82,20 @@ class Signature:
         """Return the dims that a shape given by the user refers to."""
         return self.tensors[0].dims
 
+    @functools.cached_property
+    def looped_names(self) -> frozenset[str]:
+        """Return the names of the sizes over which the reference has a Python loop."""
+        return frozenset(name for term in self.loop_steps for name in term.names)
+
+    def loop_ops(self, sizes: Sizes) -> int:
+        """Return about how many torch ops the reference's Python loops run at these sizes."""
+        return sum(term.evaluate(sizes) for term in self.loop_steps)
+
     def is_batch(self, name: str) -> bool:
         """Return whether a size is like a batch or a head.
 
-        It is if it counts sequences or experts, or if it is never in a tensor's last two dims. The
-        layout `[B, T, H, D]` is an exception, where it is certain: its H is one, and its T is not.
+        It is if it counts sequences or experts, or if it is never in a tensor's last two dims. But
+        if the layout is known to be `[B, T, H, D]`, H is a batch size and T is not.
         """
         sequence_counts = (t.dims[0] for t in self.tensors if t.total and t.dims)
         if any(name in dim.names for dim in sequence_counts):
@@ -124,11 +133,10 @@ class Signature:
         if not (tokens := self._likely_token_count):
             return False
         heads = self.first_dims[2].names
-        looped = {name for term in self.loop_steps for name in term.names}
         is_named_so = any(name.startswith("H") or "head" in name.lower() for name in heads)
         if self.tensors[0].stored_at is None and is_named_so:
             return True
-        return tokens.name in looped and looped.isdisjoint(heads)
+        return tokens.name in self.looped_names and self.looped_names.isdisjoint(heads)
 
     @functools.cached_property
     def batch_sizes(self) -> list[Size]:

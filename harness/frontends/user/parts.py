@@ -135,7 +135,7 @@ def _is_faster_on_cpu(prepared: PreparedCase) -> bool:
     inputs, case = prepared.spec.inputs, prepared.case
     work, signature = inputs.work(case), inputs.signature(case)
     sizes = signature.sizes_of(case)
-    if loop_ops := sum(term.evaluate(sizes) for term in signature.loop_steps):
+    if loop_ops := signature.loop_ops(sizes):
         return work <= max(_MAX_WORK_FASTER_ON_CPU, loop_ops * _MAX_WORK_PER_LOOP_OP)
     if work > _MAX_WORK_FASTER_ON_CPU:
         return False

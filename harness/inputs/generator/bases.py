@@ -114,11 +114,10 @@ class BaseCases:
         The loops then run up to `max_ops` torch ops. Other cases have to keep them far shorter, and
         so may never reach a chunked kernel's third chunk.
         """
-        looped = {name for term in self.signature.loop_steps for name in term.names}
         return [
             self.inputs.with_short_loops(self.with_one_size(size, _LONGEST_LOOP), max_ops)
             for size in (*self.signature.tiled_sizes, *self.signature.sequence_sizes)
-            if size.name in looped and not size.allowed
+            if size.name in self.signature.looped_names and not size.allowed
         ]
 
     def with_tiled_sizes(

@@ -10,10 +10,11 @@ right.
 
 import contextlib
 import itertools
-import linecache
 import re
 import time
 from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
 
 from ...devices.triton_internals.interpreting.hints import Hints
 from ...devices.triton_internals.interpreting.kernel_trace import KernelTrace
@@ -23,6 +24,7 @@ from ...model.faults import Fault, FaultClass, Kind, Place
 from ...model.header import GUESS
 from ..checks.calls import FunctionUnderTest
 from ..checks.guards import HUGE, NAN
+from ..checks.places import place_of
 from ..invariants.judge import calls_to_rerun, judge_invariant
 from . import arithmetic, draws, inputs, memory
 from .editing import EditSearch
@@ -95,10 +97,9 @@ def _places(blamed_lines: Iterable[BlamedLine]) -> Located:
         by_position.setdefault(blamed.line.position, blamed)
     places: list[Place] = []
     for blamed in itertools.islice(by_position.values(), _MAX_PLACES):
-        source = linecache.getline(*blamed.line.position).strip()[:200]
         certain, pattern = blamed.is_certain and not places, re.sub(r"[\d,]+", "", blamed.why)
         why = blamed.why if certain else GUESS + blamed.why
-        places.append(Place(*blamed.line, why, source, certain, pattern))
+        places.append(replace(place_of(blamed.line, why), certain=certain, clue=pattern))
     return tuple(places), "" if places else "not found: no line of the implementation's is involved"
 
 

@@ -284,7 +284,7 @@ class Checker:
         if self.on_gpu and self._plan.settings.ray:  # its workers hold the cluster's devices
             raise not_checked("it needs the interpreter, which --ray does not start beside a GPU")
         try:
-            return self._interpreter().submit(ask).result() if self.on_gpu else ask(worker)
+            return self.interpreting_pool.submit(ask).result() if self.on_gpu else ask(worker)
         except (WorkerLostError, HarnessError) as error:
             raise not_checked(f"in the interpreter, {error}") from error
 

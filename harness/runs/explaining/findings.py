@@ -27,7 +27,7 @@ _SHRINK_S = 20.0  # for one case
 _PATTERN_CHARS = 50
 _VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)  # the kinds of fault in a result's values
 _MAX_CAUSES = 8  # for one op and kind of fault
-_MAX_CAUSES_PAST_DEADLINE = 3  # once the time for shrinking is spent, but for new sorts of error
+_MAX_CAUSES_PAST_DEADLINE = 3  # after the time for shrinking; a new sort of error is exempt
 
 
 @dataclass(eq=False)

@@ -53,7 +53,7 @@ def locate(
 
     try:
         if checker.on_gpu:
-            return job.executor.interpreter(checker.name).submit(ask).result()
+            return checker.interpreting_pool.submit(ask).result()
         return ask(worker)
     except (WorkerLostError, HarnessError) as error:
         return (), f"not found: in the interpreter, {error}"

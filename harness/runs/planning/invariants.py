@@ -226,8 +226,7 @@ class InvariantCases:
             # Sizes that the reference loops over are short in every plain case, as it is slow.
             # They can be long here, because the test of a graph seldom runs the reference.
             few_rows = self._with_rows(plain, size_names.batch, size_names.tokens, _FEW_ROWS)
-            looped = {name for term in signature.loop_steps for name in term.names}
-            for name in sorted(looped - {size_names.batch}):
+            for name in sorted(signature.looped_names - {size_names.batch}):
                 grown = inputs.with_sizes(few_rows, {name: _LONG_LOOP})
                 if self._is_usable(grown):
                     yield grown
