@@ -226,7 +226,15 @@ def test_kinds_of_fault_that_one_line_gives_are_one_finding(project):
     assert (fault["kind"], fault["also"], fault["cases"]) == ("stray_read", ["wrong_value"], 2)
 
 
-@pytest.mark.parametrize("write", ["x[1:] -= 1.0", "torch.neg(x, out=x)"])
+@pytest.mark.parametrize(
+    "write",
+    [
+        "x[1:] -= 1.0",
+        "torch.neg(x, out=x)",
+        "x[:].unsqueeze_(0); torch.neg(x, out=x)",
+        "x.to_sparse().mul_(2); torch.neg(x, out=x)",
+    ],
+)
 def test_no_kernel_is_blamed_for_an_input_that_the_host_code_changes(tmp_path, write):
     path = planted(tmp_path, "    " + LAUNCH, f"    {write}\n    " + LAUNCH)
     case = load_specs()["log_softmax"].case((5, 37))
