@@ -92,6 +92,17 @@ _SLOW = (
 )
 
 
+def pytest_collectstart():
+    """Seed the examples that a test file makes when it is imported."""
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Seed each test and its fixtures, so that none depends on luck or on earlier tests."""
+    torch.manual_seed(0)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left out of `make test`; see `make test-slow`")
 

@@ -114,8 +114,11 @@ def generate(
         values = request.draw(distribution, request.dtype)
     else:
         values = _arithmetic_integers(request, distribution).to(request.dtype).view(request.shape)
-    is_sorted = tensor.domain == Domain.SORTED or tensor.is_sorted
-    return (values.sort().values if is_sorted else values).to(request.dtype)
+    if tensor.domain == Domain.SORTED or tensor.is_sorted:
+        values = values.sort().values
+        if tensor.has_padding_last:
+            values = values.gather(-1, (values < 0).byte().argsort(stable=True))
+    return values.to(request.dtype)
 
 
 def _for_predicate(request: TensorRequest, distribution: str) -> torch.Tensor:

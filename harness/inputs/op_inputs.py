@@ -267,7 +267,7 @@ class OpInputs:
             return HIGHEST_FIRST
         if distribution in domains.FOR_PREDICATES:
             takes_any_values = tensor.domain in (Domain.ANY, Domain.NUMBERS, Domain.MASK)
-            return distribution if takes_any_values else PLAIN
+            return distribution if takes_any_values and not tensor.is_sorted else PLAIN
         suits_tensor = not target and distribution in self.distributions_for(case, tensor)
         return distribution if suits_tensor else PLAIN
 

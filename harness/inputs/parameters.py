@@ -61,7 +61,8 @@ class TensorParameter:
         total: What its parts add up to, or the capacity that limits its lengths.
         ends_early: Whether its offsets may leave padding rows at the end of the total.
         at_least: The name of a tensor of lengths or parts that its own are never shorter than.
-        is_sorted: Whether its lengths rise along each row, as (start, end) pairs do.
+        is_sorted: Whether its integers rise along each row, as (start, end) pairs do.
+        has_padding_last: Whether negative integers come last in a sorted row, and not first.
         takes_zero: Whether its numbers may be 0, which those of a divisor may not.
         takes_negative_indices: Whether indices from `-below` on count from the end.
         ignored: Indices outside the range that have a meaning, or the arguments that give them.
@@ -94,6 +95,7 @@ class TensorParameter:
     ends_early: bool = False
     at_least: str = ""
     is_sorted: bool = False
+    has_padding_last: bool = False
     distinct: Distinct = Distinct.NO
     takes_zero: bool = True
     takes_nan: bool = False
@@ -108,6 +110,8 @@ class TensorParameter:
     def __str__(self) -> str:
         """Return the tensor's name, dtype, dims and constraints as one line."""
         words = [f"{self.dtype or 'T'}[{', '.join(map(str, self.dims))}]"]
+        if self.is_sorted:
+            words.append("sorted")
         if self.domain not in (Domain.ANY, Domain.MASK):
             words.append(self.domain)
         if self.total:

@@ -249,7 +249,9 @@ class Signature:
                 if count < 0 or total < 0 or (total and not count):
                     return False
             needs_distinct_elements = (
-                tensor.domain in _NEED_DISTINCT_ELEMENTS or tensor.distinct != Distinct.NO
+                tensor.domain in _NEED_DISTINCT_ELEMENTS
+                or tensor.distinct != Distinct.NO
+                or tensor.is_sorted
             )
             if (needs_distinct_elements or tensor.is_mutated) and shares_memory(case.layout(index)):
                 return False

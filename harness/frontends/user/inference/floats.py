@@ -27,6 +27,10 @@ def refine_floats(draft: SignatureDraft) -> None:
     ]
     for name in guessed:
         draft.change_tensor(name, domain=Domain.UNIT)
+    for name in [name for name in guessed if _is_a_log_decay(draft, draft.tensor(name))]:
+        draft.change_tensor(name, domain=Domain.LOG_DECAY)
+        before = before.replace_tensor(name, domain=Domain.LOG_DECAY)
+        guessed.remove(name)
     if not draft.gives_no_nan():
         draft.signature, guessed = before, []
     gates = [name for name in guessed if _is_a_gate(draft, draft.tensor(name))]
@@ -43,13 +47,30 @@ def _scaled(factor: float, values: torch.Tensor) -> torch.Tensor:
 
 
 def _is_a_gate(draft: SignatureDraft, tensor: TensorParameter) -> bool:
-    """Return whether the example has the tensor in [0, 1], and larger values make results blow up.
+    """Return whether the example has the tensor in [0, 1], and larger values blow results up."""
+    return _lies_in(draft, tensor, 0, 1) and _blows_up(draft, tensor, tame=0.5)
 
-    The test fills it with 2.5 and then with 0.5, with each size made long in turn.
+
+def _is_a_log_decay(draft: SignatureDraft, tensor: TensorParameter) -> bool:
+    """Return whether the example has the tensor at most 0, and positive values blow results up.
+
+    A factor of -2.5 would blow them up as well, whereas a log decay of -2.5 does not.
     """
+    return _lies_in(draft, tensor, -torch.inf, 0) and _blows_up(draft, tensor, tame=-2.5)
+
+
+def _lies_in(draft: SignatureDraft, tensor: TensorParameter, low: float, high: float) -> bool:
     stored = draft.stored_values(tensor)
-    if stored is None or stored.itemsize == 1 or not ((stored >= 0) & (stored <= 1)).all():
+    if stored is None or stored.itemsize == 1:
         return False
+    return bool(((stored >= low) & (stored <= high)).all())
+
+
+def _blows_up(draft: SignatureDraft, tensor: TensorParameter, tame: float) -> bool:
+    """Return whether the results are vastly larger with the tensor full of 2.5 than of `tame`.
+
+    Each size is made long in turn, since any may be the length of a recurrence.
+    """
 
     def largest_result(size: str, value: float) -> float:
         changes = {tensor.name: lambda values: values.fill_(value)}
@@ -60,7 +81,7 @@ def _is_a_gate(draft: SignatureDraft, tensor: TensorParameter) -> bool:
         return max((float(magnitude.max()) for magnitude in magnitudes), default=1.0)
 
     sizes = (size.name for size in draft.signature.sizes if not size.broadcasts_to)
-    return any(largest_result(n, 2.5) > _BLOW_UP * max(largest_result(n, 0.5), 1) for n in sizes)
+    return any(largest_result(n, 2.5) > _BLOW_UP * max(largest_result(n, tame), 1) for n in sizes)
 
 
 def find_special_values(draft: SignatureDraft) -> None:

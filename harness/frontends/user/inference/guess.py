@@ -27,6 +27,7 @@ from ....inputs.sizes import Dim, Size
 from ....model.case import FLOATS, ORDER
 from ..example import Example
 from ..inputs import Definition
+from .order import guess_order, is_evenly_spaced
 from .partitions import guess_partitions
 from .resizer import Axis, ExampleResizer
 from .sizes import infer_sizes
@@ -35,7 +36,6 @@ from .uses import Use
 _PLAIN_TYPES = (bool, int, float, str, type(None), torch.dtype, torch.memory_format)
 _SAMPLE_ELEMENTS = 2**16  # about this many of a tensor's values are read to guess its domain
 _MIN_SAMPLE = 12  # fewer values may all be negative by chance
-_MIN_SORTED_LENGTH = 6  # a shorter row may be sorted by chance
 
 
 class Guess(NamedTuple):
@@ -72,7 +72,9 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
                 "low": 1,
             }
         elif index in example.input_indices:
-            domain = _guess_domain(leaf.detach())
+            use = resizer.uses.get(index, Use.ARITHMETIC)
+            use |= Use.SEARCHED if index in resizer.searched else Use.ARITHMETIC
+            domain = _guess_domain(leaf.detach(), use, _is_a_table(example, dims, index))
         return TensorParameter(
             name,
             tuple(dims.get((index, dim), Dim((), size)) for dim, size in enumerate(leaf.shape)),
@@ -142,7 +144,16 @@ def layout_of(tensor: torch.Tensor) -> str:
     return ORDER + ":".join(map(str, order)) if is_permuted else ""
 
 
-def _guess_domain(tensor: torch.Tensor) -> dict[str, Any]:
+def _is_a_table(example: Example, dims: Mapping[Axis, Dim], index: int) -> bool:
+    """Return whether a leaf is a vector of floats whose length none of the other inputs has."""
+    tensor = example.leaves[index]
+    if tensor.dim() != 1 or not tensor.is_floating_point() or len(example.input_indices) < 2:
+        return False
+    names = set(dims.get((index, 0), Dim()).names)
+    return all(names.isdisjoint(dim.names) for (leaf, _), dim in dims.items() if leaf != index)
+
+
+def _guess_domain(tensor: torch.Tensor, use: Use, is_table: bool) -> dict[str, Any]:
     """Return the fields of a `TensorParameter` that the example's values suggest."""
     if tensor.dtype == torch.bool:
         return {"domain": Domain.MASK}
@@ -152,25 +163,36 @@ def _guess_domain(tensor: torch.Tensor) -> dict[str, Any]:
         )
     length = tensor.shape[-1] if tensor.dim() else 1
     rows = tensor.reshape(-1, length)
-    rows = resized(rows, (min(len(rows), max(1, _SAMPLE_ELEMENTS // length)), length)).double()
-    steps = rows.diff()
-    is_rising = (steps >= 0).all() and steps.any() and rows.isfinite().all()
-    is_sorted = length >= _MIN_SORTED_LENGTH and is_rising
+    rows = resized(rows, (min(len(rows), max(1, _SAMPLE_ELEMENTS // length)), length))
+    order, is_regular = guess_order(rows, use, is_table), is_evenly_spaced(rows)
+    rows = rows.double()
     if not tensor.is_floating_point():
         low, high = int(tensor.min()), int(tensor.max())
         if tensor.itemsize == 1 and high - low > 128:
             low, high = torch.iinfo(tensor.dtype).min, torch.iinfo(tensor.dtype).max
-        domain = Domain.SORTED if is_sorted else Domain.INTEGERS
-        return {"domain": domain, "low": low, "below": Dim((), high + 1)}
+        return {"domain": Domain.INTEGERS, "low": low, "below": Dim((), high + 1), **order}
+    rms = float(rows.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
+    is_usual = not rms or 0.25 <= rms <= 4 or tensor.itemsize == 1
+    scale = 1.0 if is_usual else 2.0 ** round(math.log2(rms / 2))
+    unconstrained = {"domain": Domain.SORTED if order else Domain.ANY, "scale": scale}
+    if order and Use.SEARCHED in use:
+        return unconstrained
     if rows.isneginf().any():
         return {"takes_neg_inf": True}
+    if _is_identity(rows):  # it only happens to hold probabilities and unit vectors
+        return {}
     if length > 1 and (rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.01).all():
         return {"domain": Domain.PROBABILITIES}
-    rms = float(rows.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
-    if rows.numel() >= _MIN_SAMPLE and (rows <= 0).all() and rows.any():
+    # `-ones` and `-arange` are taken for log decays only if the reference needs that (floats.py).
+    if rows.numel() >= _MIN_SAMPLE and (rows <= 0).all() and not is_regular:
         return {"domain": Domain.LOG_DECAY, "scale": 2.0 ** round(math.log2(rms))}
     if length > 2 and rows.numel() >= _MIN_SAMPLE and ((rows.norm(dim=1) - 1).abs() < 0.01).all():
         return {"domain": Domain.UNIT_NORM}
-    is_usual = not rms or 0.25 <= rms <= 4 or tensor.itemsize == 1
-    scale = 1.0 if is_usual else 2.0 ** round(math.log2(rms / 2))
-    return {"domain": Domain.SORTED if is_sorted else Domain.ANY, "scale": scale}
+    return unconstrained
+
+
+def _is_identity(rows: torch.Tensor) -> bool:
+    """Return whether the rows are those of `torch.eye`, or of a batch of such matrices."""
+    count, length = rows.shape
+    ones = rows.gather(1, (torch.arange(count) % length)[:, None])
+    return count > 1 and bool((ones == 1).all()) and int(rows.count_nonzero()) == count

@@ -16,6 +16,7 @@ from ....inputs.parameters import PARTS, Distinct, Domain, Scalar, TensorParamet
 from ....inputs.sizes import Dim, Sizes
 from ....model.errors import HarnessError
 from .draft import SignatureDraft, ValueChanges, are_equal
+from .order import rises
 from .uses import ADDRESSING_USES, LENGTH_USES, Use
 
 _HUGE_INDEX = 2**20  # past the end of any tensor in a trial call
@@ -123,8 +124,7 @@ class IntegerDomainFinder:
         takes_empty = self._draft.gives_no_nan(self._filled(0)) or bool(stored.min() == 0)
         self._change(domain=Domain.LENGTHS, total=capacity, below=None, low=int(not takes_empty))
         are_start_end_pairs = stored.dim() > 1 and len(stored) > 1 and (stored.diff() >= 0).all()
-        if are_start_end_pairs:
-            self._change(is_sorted=True)
+        self._change(is_sorted=bool(are_start_end_pairs), has_padding_last=False)
         return True
 
     def _set_starts(self, end: Dim, low: int) -> bool:
@@ -149,9 +149,9 @@ class IntegerDomainFinder:
 
         Return False if the example has values past that end which the reference refuses here.
         """
-        stored, is_sorted = self._stored, self._draft.tensor(self._name).domain == Domain.SORTED
-        self._change(domain=Domain.SORTED if is_sorted else Domain.INDICES, low=low, below=end)
-        if stored is not None and stored.numel() and not is_sorted:
+        stored, is_declared = self._stored, self._draft.tensor(self._name).domain == Domain.SORTED
+        self._change(domain=Domain.SORTED if is_declared else Domain.INDICES, low=low, below=end)
+        if stored is not None and stored.numel() and Use.CLASS_LABEL not in self._use:
             self._change(distinct=self._distinctness(stored, self._value_in_example(end)))
         self._find_special_indices()
         if stored is None or not stored.numel():
@@ -163,7 +163,9 @@ class IntegerDomainFinder:
         """Return which indices must differ, as far as the example has them differ."""
         non_negative = stored[stored >= 0]
         if len(non_negative.unique()) == len(non_negative) > 1:
-            if stored.dim() == 1 and len(non_negative) == end >= _MIN_PERMUTATION:
+            has_each_once = stored.dim() == 1 and len(non_negative) == end >= _MIN_PERMUTATION
+            # An `arange` that is only read from is the handiest valid index, and implies no rule.
+            if has_each_once and (Use.WRITE_INDEX in self._use or not rises(stored)):
                 return Distinct.PERMUTATION
             if Use.WRITE_INDEX in self._use or (
                 Use.READ_ON_HOST in self._use and stored.dim() == 1
@@ -221,7 +223,8 @@ class IntegerDomainFinder:
         ):  # any negative index is skipped, and -1 is the usual one
             usual = [n for n in usual if n == -1 or n in negatives_in_example]
         # Python's indexing makes any reference wrap, but a kernel for a table or a router does not.
-        is_plain_lookup = len(draft.signature.tensors) <= 2 and tensor.distinct == Distinct.NO
+        has_rule = tensor.distinct != Distinct.NO or tensor.is_sorted
+        is_plain_lookup = len(draft.signature.tensors) <= 2 and not has_rule
         wraps = wraps and (is_plain_lookup or bool(negatives_in_example - {-1}))
         self._change(takes_negative_indices=wraps, ignored=(*by_argument, *usual))
 

@@ -19,6 +19,7 @@ from ....inputs.parameters import Choice, Domain
 from ....model.errors import HarnessError
 from ..example import Example
 from .draft import are_equal
+from .order import rises
 from .partitions import Partition, placeholder
 from .uses import ADDRESSING_USES, Use, uses_of
 
@@ -35,6 +36,7 @@ class ExampleResizer:
 
     Attributes:
         uses: What the reference does with each integer tensor, by the index of its leaf.
+        searched: The indices of the leaves over which the reference runs a binary search.
         partitions: The tensors that are taken for offsets or counts, which are made anew to fit.
     """
 
@@ -49,11 +51,17 @@ class ExampleResizer:
         self._leaves = [
             arguments[leaf.name][0] if isinstance(leaf, Choice) else leaf for leaf in example.leaves
         ]
-        integers = [i for i in example.input_indices if "int" in str(example.leaves[i].dtype)]
+        inputs = {index: example.leaves[index] for index in example.input_indices}
+        integers = [index for index, tensor in inputs.items() if "int" in str(tensor.dtype)]
+        # An example may be large, so the reference is watched only if that can tell something.
+        small = (tensor for tensor in inputs.values() if tensor.numel() <= _MAX_CPU_ELEMENTS)
+        needs_watching = integers or any(map(rises, small))
         try:
-            self.uses = uses_of(self._call, self._leaves, integers) if integers else {}
+            uses = uses_of(self._call, self._leaves, inputs) if needs_watching else {}
         except Exception as error:
             raise HarnessError("on its example, its reference raises") from error
+        self.uses = {index: uses[index] for index in integers}
+        self.searched = {index for index, use in uses.items() if Use.SEARCHED in use}
         self.partitions: Mapping[int, Partition] = {}
         self._has_addressing = any(use & ADDRESSING_USES for use in self.uses.values())
         self._changed_in_place: set[int] = set()  # the leaves that a call has been seen to change

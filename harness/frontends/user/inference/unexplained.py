@@ -29,9 +29,8 @@ def keep_example_values(draft: SignatureDraft, names: Sequence[str] = ()) -> Non
         draft.signature, draft.dtype, kept = before, dtype, [*needed, *more]
         draft.placeholders = {name: n for name, n in placeholders.items() if name not in names}
         for tensor in kept:
-            draft.change_tensor(
-                tensor.name, domain=Domain.EXAMPLE, below=None, total=None, distinct=Distinct.NO
-            )
+            draft.change_tensor(tensor.name, domain=Domain.EXAMPLE, below=None, total=None)
+            draft.change_tensor(tensor.name, distinct=Distinct.NO, is_sorted=False)
         for size in before.sizes:
             draft.change_size(size.name, small=size.example, allowed=(size.example,))
         if kept and draft.reference_accepts():

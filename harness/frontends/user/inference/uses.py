@@ -1,4 +1,4 @@
-"""Seeing what the reference does with each integer tensor of an example.
+"""Seeing what the reference does with each tensor of an example, above all with its integers.
 
 Integers that only take part in arithmetic may hold any value. Those that decide what is read or
 written, as lengths and indices do, must follow a rule, or else no kernel takes the call.
@@ -28,6 +28,8 @@ class Use(enum.Flag):
     WRITE_INDEX = enum.auto()  # they index elements that are overwritten
     AMOUNT = enum.auto()  # they say how often to repeat, or how far to shift
     PACKED_BITS = enum.auto()  # they are shifted or masked
+    CLASS_LABEL = enum.auto()  # they are the target of a loss
+    SEARCHED = enum.auto()  # a binary search runs over them; this is noted for floats too
 
 
 # The uses in which the values decide what is read or written, and are not just computed with.
@@ -94,6 +96,9 @@ class _Tracker(QuietMode):
             self.note(
                 [x for x in args if torch.is_tensor(x) and x.dtype != torch.bool], Use.PACKED_BITS
             )
+        self.note(named.get("target"), Use.CLASS_LABEL)
+        for index in self.sources_of([named.get("sorted_sequence"), named.get("boundaries")]):
+            self.uses[index] |= Use.SEARCHED
         adds = named.get("accumulate") or named.get("reduce")
         for indices in pytree.tree_leaves([named.get(argument) for argument in _INDEX_ARGUMENTS]):
             if torch.is_tensor(indices) and indices.dtype != torch.bool:
