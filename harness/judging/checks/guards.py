@@ -4,6 +4,7 @@ Poison is a byte pattern, such as NaN, that shows in a result if a kernel reads 
 should not, or leaves its output unwritten.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,9 @@ from ...devices.triton_internals.precisions import PrecisionLog
 from ...inputs.bits import holds
 from ...inputs.layouts import Placement
 from ...model.faults import HALF_ACCUMULATOR, Fault, Kind, harness_work
+from ...model.foreign_messages import is_unresizable_out
 from ..oracles.steps import UNWRITTEN
-from .kernel_writes import KernelWrites, is_dense
+from .kernel_writes import KernelWrites, is_dense, written_tensors
 
 _BAND_BYTES = 2**14  # a multiple of every allocator's alignment
 _KEPT_BYTES = 2**30  # beyond this many bytes, older allocations are checked and released
@@ -41,6 +43,8 @@ _ARITHMETIC_OPS = _UNIFORM_SAMPLERS | {
     *("prod", "cumprod", "exponential_", "exponential", "exp", "exp_", "log", "log_", "log1p"),
     *("sum", "cumsum", "mean", "amax", "max", "mm", "bmm", "addmm", "convolution", "topk", "sort"),
 }
+# The storages that `Allocations` has handed out. An implementation may keep one for later calls.
+_GUARDED_STORAGES = weakref.WeakSet[torch.UntypedStorage]()
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,27 @@ def custom_op_key(func: Any, args: Any, device: torch.device) -> Any:
     return torch._C._dispatch_key_parse(name)
 
 
+def _run_allowing_growth(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an aten op. If it must enlarge a guarded allocation, move that tensor to plain memory.
+
+    `resize_` and `out=` can enlarge what `torch.empty` gives, but not a tensor between guard bands.
+    """
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        written = written_tensors(func, args, kwargs)
+        guarded = [x for x in written if x.untyped_storage() in _GUARDED_STORAGES]
+        if not (guarded and is_unresizable_out(error)):
+            raise
+    for x in guarded:
+        # The op that failed may already have given the tensor its larger shape.
+        needed = Placement(tuple(x.shape), x.stride(), int(x.storage_offset())).span * x.itemsize
+        storage = x.untyped_storage().clone()
+        storage.resize_(max(needed, storage.nbytes()))
+        x.set_(storage, x.storage_offset(), x.shape, x.stride())
+    return func(*args, **kwargs)
+
+
 class Allocations(TorchDispatchMode):
     """A mode that guards and poisons each new tensor, and records which aten ops compute.
 
@@ -181,7 +206,7 @@ class Allocations(TorchDispatchMode):
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         self._before_op(func, args)
         self.kernel_writes.before_op(func, args, kwargs or {})
-        name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
+        name, result = func.overloadpacket.__name__, _run_allowing_growth(func, args, kwargs or {})
         if hasattr(result, "fake_mode"):  # `torch.compile` is tracing
             return result
         if name in self._computing and func.namespace == "aten":
@@ -203,6 +228,7 @@ class Allocations(TorchDispatchMode):
         self._release_old_allocations()
         with harness_work("guard a new tensor"):
             self._guarded.append(guarded := Guarded(placement, dtype, device, self._byte))
+        _GUARDED_STORAGES.add(guarded.tensor.untyped_storage())
         if name in _FILL_VALUES:
             guarded.fill = _FILL_VALUES[name]
             guarded.view().fill_(guarded.fill)

@@ -5,7 +5,7 @@ memory, though, and it does so without the dispatcher. So a tensor that has chan
 op wrote it shows that a kernel has run.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,6 +37,19 @@ def _storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def written_tensors(
+    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Iterator[torch.Tensor]:
+    """Yield the arguments that an aten op writes, such as `out` or the `self` of `add_`."""
+    # `record_stream` is declared as a write, but changes no element.
+    if not func._schema.is_mutable or func is torch.ops.aten.record_stream.default:
+        return
+    for index, parameter in enumerate(func._schema.arguments):
+        if parameter.alias_info and parameter.alias_info.is_write:
+            value = args[index] if index < len(args) else kwargs.get(parameter.name)
+            yield from filter(_has_storage, tree_leaves(value))
+
+
 class KernelWrites:
     """Watches tensors during one call, each until an aten op writes its storage."""
 
@@ -52,14 +65,8 @@ class KernelWrites:
 
     def before_op(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Stop watching the tensors that an aten op is about to write."""
-        # `record_stream` is declared as a write, but changes no element.
-        if not func._schema.is_mutable or func is torch.ops.aten.record_stream.default:
-            return
-        for index, parameter in enumerate(func._schema.arguments):
-            if parameter.alias_info and parameter.alias_info.is_write:
-                value = args[index] if index < len(args) else kwargs.get(parameter.name)
-                for tensor in filter(_has_storage, tree_leaves(value)):
-                    self.forget(tensor)
+        for tensor in written_tensors(func, args, kwargs):
+            self.forget(tensor)
 
     def after_op(self, name: str, result: Any) -> None:
         """Watch the result of an aten op, if a kernel may go on to write it."""
