@@ -43,3 +43,15 @@ def test_a_workspace_from_an_earlier_call_may_be_enlarged():
 
 def test_an_input_may_not_be_enlarged():
     assert judged(lambda x: x.resize_(99)[:33] * 2).fault(Kind.RAISED)
+
+
+def test_an_operator_that_only_reads_an_input_is_not_blamed_for_changing_it():
+    def shifted(x):
+        result = x >> 4
+        x.add_(1)
+        return result
+
+    spec = harness.Op("shift", lambda x: x >> 4, example=(torch.arange(33, dtype=torch.int32),))
+    case = spec.inputs.signatures[0].case()
+    outcome = judge(FunctionUnderTest(spec, shifted, adapter_for("cpu")), case)
+    assert outcome.fault(Kind.INPUT_CHANGED).where[0].source == "x.add_(1)"

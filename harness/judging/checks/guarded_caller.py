@@ -119,8 +119,10 @@ class GuardedCaller:
     def _note_op(self, func: Any, args: Any) -> None:
         """Note an aten op that is about to run, and the user's line if it writes to an input."""
         self._streams.note_op(func, args)
-        # An op such as `unsqueeze_` changes only a shape, and a sparse tensor has no address.
-        writes = func.overloadpacket.__name__.endswith("_") and not _changes_only_metadata(func)
+        # `__rshift__` only looks in place, `unsqueeze_` changes only a shape, and a sparse tensor
+        # has no address.
+        is_in_place = func.overloadpacket.__name__.endswith("_") and func._schema.is_mutable
+        writes = is_in_place and torch.Tag.inplace_view not in func.tags
         if writes and args and type(args[0]) is torch.Tensor and args[0].layout == torch.strided:
             for index, guarded in enumerate(self._inputs):
                 if guarded.contains(args[0]) and (line := next(users_lines(currentframe()), None)):
@@ -234,10 +236,6 @@ class GuardedCaller:
             if guarded.contains(result):
                 message = f"{label} is a view of {arg.name}, and changes with it"
         return Fault(Kind.OUTPUT_REUSED, message, "memory of its own")
-
-
-def _changes_only_metadata(func: Any) -> bool:
-    return torch.Tag.inplace_view in func.tags
 
 
 def _differs(guarded: Guarded, values: torch.Tensor) -> bool:
