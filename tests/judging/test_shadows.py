@@ -257,3 +257,15 @@ def test_dropout_is_judged_by_its_draws(function, kind):
     outcomes = quick_outcomes(SPECS["dropout"], function)
     kinds = (fault.kind for outcome in outcomes for fault in outcome.faults)
     assert kind in kinds if kind else list(kinds) == []
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_unsorted_result_in_another_order_is_not_a_rounding_bias(dtype):
+    def reference(x):
+        return x.topk(x.shape[1] * 15 // 16, sorted=False).values
+
+    def ascending(x):
+        return reference(x).sort().values
+
+    spec = Op("largest", reference, {"x": "M N"}, dtypes=[dtype])
+    assert verdict(spec, ascending, dtype, M=64, N=256).status == "pass"

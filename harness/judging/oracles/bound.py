@@ -178,6 +178,9 @@ def describe_bias(actual: torch.Tensor, expected: Expected) -> str:
     indices = bias_sample(expected.values.masked_fill(expected.allowed.isinf(), 0), actual.dtype)
     if len(indices) < MIN_BIAS_SAMPLE:
         return ""
+    if expected.unordered:  # put the elements in the order of the expected ones
+        ranks = expected.values.argsort(expected.dim).argsort(expected.dim)
+        actual = actual.sort(expected.dim).values.gather(expected.dim, ranks)
     samples = actual.reshape(-1)[indices], expected.values.reshape(-1)[indices]
     rows = signed_errors(*samples, actual.dtype)
     directions = (("towards zero", "away from zero"), ("downwards", "upwards"))
