@@ -247,3 +247,13 @@ def test_each_stream_is_given_its_own_scalars():
     assert prepared.call.leaves[1] != prepared.reseeded.call.leaves[1]
     under_test = FunctionUnderTest(spec, scaled, prepared.adapter)
     assert judge_streams(under_test, gpu, prepared).status == "pass"
+
+
+def test_a_python_number_that_changes_is_not_deterministic():
+    drift = itertools.count()
+    spec = harness.Op("total", lambda x: x.sum().item(), {"x": "N"}, dtypes=["float32"])
+    drifting = FunctionUnderTest(
+        spec, lambda x: x.sum().item() + next(drift) * 1e-9, adapter_for("cpu")
+    )
+    case = spec.inputs.signatures[0].case("float32", {"N": 33}).replace(invariant="deterministic")
+    assert judge_invariant(drifting, case).fault("nondeterministic")

@@ -15,7 +15,7 @@ from ...inputs.bits import exact_copy, other_bits
 from ..checks.calls import FunctionUnderTest, attempt
 from ..checks.guards import NAN, Allocations
 from ..checks.kernel_writes import is_dense
-from ..oracles.bound import label_of
+from ..oracles.bound import as_tensor, label_of
 
 if TYPE_CHECKING:
     from ...devices.triton_internals.launch_log import LoggedLaunch
@@ -69,9 +69,12 @@ def plain_call(
         allocations,
     ):
         results = call()
-    tensors = {name: x for name, x in results.items() if name in names and is_dense(x)}
-    dense = {name: exact_copy(x) for name, x in tensors.items() if not x.is_complex()}
-    return PlainCall(dense, launches, atomics, allocations.dispatches, budget.interpreter_work)
+    copies = {
+        name: exact_copy(as_tensor(x))
+        for name, x in results.items()
+        if name in names and (is_dense(x) or isinstance(x, int | float))
+    }
+    return PlainCall(copies, launches, atomics, allocations.dispatches, budget.interpreter_work)
 
 
 def difference(first: Tensors, second: Tensors) -> str:
