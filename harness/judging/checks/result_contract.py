@@ -1,7 +1,4 @@
-"""Checking results against the reference's contract: their shapes, dtypes and memory.
-
-The contract is what the PyTorch reference was seen to return and to change.
-"""
+"""Checking results against the reference's contract: their shapes, dtypes and memory."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,13 +8,16 @@ import torch
 from ...model.faults import Fault, Kind
 from ..contract import shares_storage
 from ..oracles.bound import RESULT, flatten
+from ..oracles.fault_messages import result_fault
 from ..oracles.oracle import Results
-from ..oracles.values import result_fault
 from ..prepared_case import PreparedCase
 
 
 def shape_fault(prepared: PreparedCase, results: Results) -> Fault | None:
-    """Return the fault that keeps `results` from being compared with the reference's, if any."""
+    """Return the fault that keeps `results` from being compared with the reference's, if any.
+
+    A result may be missing or extra, or have another type, layout, shape or device.
+    """
     device, contract = prepared.adapter.device, prepared.contract
     if contract.result_types and not contract.effects.returns:
         wanted = [*prepared.result_types, *contract.others]
@@ -25,7 +25,7 @@ def shape_fault(prepared: PreparedCase, results: Results) -> Fault | None:
             return Fault(Kind.WRONG_SHAPE, _list_names(results), _list_names(dict.fromkeys(wanted)))
     for name, result_type in prepared.result_types.items():
         result = results.get(name)
-        if result_type.dtype is None and isinstance(result, int | float):
+        if result_type.dtype is None and isinstance(result, int | float):  # a Python number
             continue
         if not isinstance(result, torch.Tensor):
             return result_fault(name, Kind.WRONG_SHAPE, f"a {type(result).__name__}", "a tensor")

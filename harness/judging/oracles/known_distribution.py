@@ -1,7 +1,7 @@
 """The oracle of a random op whose exact distribution is known.
 
-An oracle says whether results are right, and its `Tally` is the finding on one call. `poison` lists
-the bytes that filled a result's memory before the call, by which unwritten elements show.
+`check` gives a `Tally` of the errors in each call. Its `poison` lists the bytes that filled the
+result's memory before the call, by which unwritten elements show.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,8 +14,8 @@ from ...model.case import EXTREMES, Case
 from ...model.faults import Fault, Kind
 from . import draws, exponential, randomness
 from .bound import RESULT
+from .fault_messages import result_fault
 from .oracle import RandomOracle, Results, Tally
-from .values import result_fault
 
 
 class KnownDistributionOracle(RandomOracle):
@@ -42,9 +42,9 @@ class KnownDistributionOracle(RandomOracle):
         first = next(iter(results.values()))
         unwritten = _unwritten_fault(first, poison)
         faults = []
-        # Only the calls that `examine` makes come with poison, and it tests their draws itself.
-        # They are tested here only to see whether the poison is a valid draw, as -1 may be among
-        # integers.
+        # A call that comes with poison was made by `examine`, which tests its draws itself. They
+        # are tested here too if they seem unwritten, since the poison may be a valid draw (-1 may
+        # be, among integers). The elements count as unwritten only if that test fails.
         if unwritten or not poison:
             sample = self._distribution.sample(results)
             faults = [

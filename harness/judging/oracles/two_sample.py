@@ -4,10 +4,8 @@ If each element of the result takes one of two values, as in dropout, the random
 from the result. The values and gradients are then judged as for any op, given that mask. Any other
 result is judged by its distribution alone.
 
-An oracle says whether results are right, and its `Tally` is the finding on one call. The reference
-is the PyTorch code that defines the op, and its trace is the list of its aten calls. Shadows are
-replays of that trace with noise, whose spread bounds the rounding error. `poison` lists the bytes
-that filled a result's memory before the call, by which unwritten elements show.
+The reference's trace is the list of its aten calls. `check` gives a `Tally` of the errors in each
+call. Its `poison` lists the bytes that filled the results' memory before the call.
 """
 
 import functools
@@ -19,13 +17,14 @@ import torch
 from ...inputs.bits import holds
 from ...model.faults import NO_BACKWARD, Fault, Kind, Obstacle, not_checked
 from .bound import RESULT, as_tensor, error_ratios
+from .fault_messages import result_fault
 from .oracle import RandomOracle, Results, Tally, Tolerance
 from .randomness import Sampler, SeededCalls, same_results
 from .replay import Replayer
 from .shadow import ShadowPiece
 from .trace import Reference, record
 from .two_sample_statistics import compare_dependence, compare_rates
-from .values import ValueOracle, result_fault
+from .values import ValueOracle
 
 # The largest value that each of these random ops draws. The smallest is 0.
 _HIGHEST_DRAW = {"bernoulli": 1.0, "rand": 1 - 2.0**-30, "rand_like": 1 - 2.0**-30}
@@ -197,6 +196,7 @@ class TwoSampleOracle(RandomOracle):
             dtype = self._trace.tensors[self._trace.results[name]].dtype
             actual = torch.stack([as_tensor(x[name]).double().cpu() for x in calls])
             expected = torch.stack([x[name].to(dtype).double().cpu() for x in drawn])
+            # The first quarter of the reference's calls only sets the thresholds.
             pilot, expected = expected.tensor_split([len(expected) // 4])
             if not actual.numel():
                 continue
@@ -229,6 +229,7 @@ class TwoSampleOracle(RandomOracle):
             pairs = ((as_tensor(results[n]), values[i]) for n, i in self._grad_outputs.items())
             return sum(float((x.double().cpu() * w.double().cpu()).sum()) for x, w in pairs)
 
+        # The finite differences may be this far off from rounding alone.
         noise = 1e-5 * sum(float(result.norm()) for result in first.values())
         for name, index in self._gradients.items():
             x = self._values[index]

@@ -1,10 +1,9 @@
-"""Judges results that have one right value, and describes the first fault in them.
+"""Judges results that have one right value, by comparing each element with its bound.
 
-The reference is the PyTorch code that defines the op. The bound is the error allowed in each
-element, and an error ratio is an error divided by its bound. A `Piece` has the expected values and
-bounds of one slice of the results. A result outside its bound may still pass within its leeway,
-which is how far another correct algorithm may be off. `poison` lists the bytes that filled a
-result's memory before the call, by which unwritten elements show.
+An error ratio is an error divided by its bound. A `Piece` has the expected values and bounds of one
+slice of the results. A provisional bound is a cheap one that is tighter than the real bound, so it
+can show only a pass. A result outside its bound may still pass within its leeway, which is how far
+another correct algorithm may be off.
 """
 
 import dataclasses
@@ -13,12 +12,11 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
-from msgspec import UNSET
 
-from ...inputs.bits import holds
-from ...model.faults import GRADIENT_OF, Fault, Kind
-from .bound import RESULT, Expected, as_tensor, bools_as_bytes, describe_bias, error_ratios
-from .closeness import Closeness, Grade, Leeway, relative_error
+from ...model.faults import Fault, Kind
+from .bound import Expected, as_tensor, describe_bias, error_ratios
+from .closeness import Closeness, Grade, Leeway
+from .fault_messages import describe_fault
 from .oracle import Piece, Results, Tally
 
 # Where the reference is outside the bound, a result may be this many times as far off, since the
@@ -72,7 +70,7 @@ class ValueOracle:
         return None
 
     def _allowing_non_finite(self, piece: Piece, name: str, actual: torch.Tensor) -> Expected:
-        """Return what is expected of a result, with no bound where it is excusably not finite."""
+        """Return what is expected of a result, with no bound on the NaN or inf that it may hold."""
         expected = piece.expected[name]
         if not actual.is_floating_point() or actual.double().isfinite().all():
             return expected
@@ -109,7 +107,8 @@ class ValueOracle:
         """Return a tally of the errors and faults in each call's results.
 
         A result outside its bound is not yet a fault. It passes if `follows_reference` is set and
-        the reference is as far off, or if the `second_opinion` accepts it.
+        the reference is as far off, or if the `second_opinion` accepts it. `poison` lists the bytes
+        that filled the results' memory before the call, by which unwritten elements show.
         """
         run_reference, tallies = (
             functools.cache(self._run_reference),
@@ -141,7 +140,7 @@ class ValueOracle:
                         tally.abs_error = None
                     ratio = float(result_ratios.max())
                     if wrong:
-                        fault = _describe_fault(
+                        fault = describe_fault(
                             name, actual, expected, result_ratios, poison, self.quotes_values
                         )
                         closeness = second_opinion(piece, name, fault, actual, expected)
@@ -166,7 +165,7 @@ def second_opinion(
 
 
 def _add_fault(tally: Tally, fault: Fault, closeness: Closeness | None) -> float | None:
-    """Record a result that is outside its bound in the tally, as `closeness` grades it.
+    """Add a result that is outside its bound to the tally, as `closeness` grades it.
 
     Return None if it is wrong. If it passes, return its error as a share of the most that passes.
     """
@@ -235,7 +234,11 @@ def _is_wrong(actual: torch.Tensor, expected: Expected, ratios: torch.Tensor) ->
 
 
 def _widen_to_reference(expected: Expected, reference: torch.Tensor) -> Expected:
-    """Return the bound, widened until the `reference` result itself passes with a margin."""
+    """Return the bound, widened until the `reference` result itself passes with a margin.
+
+    If the reference is biased, the test for a bias is dropped. For indices, as argmax gives, the
+    margin between the values that count as tied is widened instead of the bound.
+    """
     if not reference.numel():
         return expected
     if describe_bias(reference, expected):
@@ -272,95 +275,3 @@ def _count_elements(tally: Tally, actual: torch.Tensor, expected: Expected) -> N
     if expected.table is None and not expected.unordered:
         errors = (actual.double() - expected.values).abs().nan_to_num(0.0, 0.0)
         tally.abs_error = max(tally.abs_error or 0.0, float((errors * constrained).max()))
-
-
-def _describe_fault(
-    name: str,
-    actual: torch.Tensor,
-    expected: Expected,
-    ratios: torch.Tensor,
-    poison: Sequence[int],
-    quotes_values: bool = True,
-) -> Fault:
-    """Return the fault of a wrong result, with its worst element as the example."""
-    wrong, error = ratios > 1, relative_error(actual, expected)
-    if not wrong.any():
-        hint = "a conversion may truncate where it should round"
-        bias = describe_bias(actual, expected)
-        return result_fault(name, Kind.WRONG_VALUE, bias, "no bias", hint).replace(
-            relative_error=error or UNSET
-        )
-    kind = Kind.WRONG_VALUE
-    unwritten = wrong & holds(actual, *poison)
-    non_finite = wrong & ~(actual.double().isfinite() & expected.values.isfinite())
-    # A single wrong byte may equal the poison by chance.
-    if unwritten.any() and (actual.itemsize > 1 or 2 * unwritten.sum() > wrong.sum()):
-        kind, wrong = Kind.UNWRITTEN, unwritten
-    elif non_finite.any():
-        kind, wrong = Kind.NON_FINITE, non_finite
-
-    worst = int(ratios.masked_fill(~wrong, 0).reshape(-1).argmax())
-    value, right, allowed = (
-        tensor.reshape(-1)[worst].item()
-        for tensor in (bools_as_bytes(actual), expected.values, expected.allowed)
-    )
-    start = [part.start or 0 for part in expected.piece] + [0] * wrong.dim()
-    sizes = actual.shape
-    index = [worst // math.prod(sizes[d + 1 :]) % n + start[d] for d, n in enumerate(sizes)]
-    text = "memory that was never written" if kind == Kind.UNWRITTEN else _format_number(value)
-    if kind == Kind.WRONG_VALUE and actual.dtype == torch.bool and value > 1:
-        text = f"a bool that is neither 0 nor 1 (the byte {value})"
-    if not quotes_values and kind != Kind.UNWRITTEN and math.isfinite(value):
-        text = _without_values(value, right, allowed)
-    if index:
-        text += f" at {index}"
-    if wrong.numel() > 1:
-        text += f" ({int(wrong.sum())} of {wrong.numel()} wrong)"
-    wanted = _format_number(right)
-    if expected.first_of_ties:
-        wanted += ", the first of equal values"
-    elif expected.table is not None:
-        wanted += ", or an equal value's index"
-    elif math.isfinite(right) and allowed > 1e-30:
-        wanted += f" +- {allowed:.2g}"
-    if not quotes_values and math.isfinite(right):
-        wanted = "the reference's value, which is private"
-    fault = result_fault(name, kind, text, wanted, _where_errors_begin(expected, wrong, start))
-    return fault.replace(relative_error=error) if error and kind is Kind.WRONG_VALUE else fault
-
-
-def _without_values(value: float, right: float, allowed: float) -> str:
-    """Describe a wrong finite element by its relative error alone."""
-    if not isinstance(value, float) or not math.isfinite(right) or not right:
-        return "another value"
-    of_bound = f", or {abs(value - right) / allowed:.3g} times the bound," if allowed else ""
-    return f"a value that is off by {100 * abs(value / right - 1):.3g}%{of_bound}"
-
-
-def result_fault(name: str, kind: str, actual: str, expected: str = "", hint: str = "") -> Fault:
-    """Return a fault in the result `name`. Its text names the result unless it is the only one."""
-    if name == RESULT:
-        return Fault(Kind(kind), actual, expected, hint)
-    fault = Fault(Kind(kind), f"in {name}, {actual}", expected, hint, result=name)
-    if name.startswith(GRADIENT_OF):
-        return fault.replace(gradient_of=name.removeprefix(GRADIENT_OF))
-    return fault
-
-
-def _format_number(value: float) -> str:
-    return f"{value:.10g}" if isinstance(value, float) else str(value)
-
-
-def _where_errors_begin(expected: Expected, wrong: torch.Tensor, start: list[int]) -> str:
-    """Name the row or column from which nearly all are wrong, if all before it are right.
-
-    Return "" if there is none. `start` is the offset of this slice in the whole result, by dim.
-    """
-    for dim in reversed(range(wrong.dim())):
-        wrong_along = wrong.movedim(dim, 0).reshape(wrong.shape[dim], -1).any(1)
-        first = int(wrong_along.byte().argmax())
-        if first + start[dim] > 0 and wrong_along[first:].float().mean() > 0.9:
-            name = "column" if dim in expected.columns else "row"
-            where = f" of dim {dim}" if wrong.dim() > 2 else ""
-            return f"wrong from {name} {first + start[dim]}{where} on"
-    return ""
