@@ -1,7 +1,6 @@
 """The contract of a call, as the reference shows it: its results and effects, or an exception.
 
-The reference is the PyTorch code that defines the op. A result is known by its path in what the
-call returns, such as `result` or `result[1]`.
+A result is known by its path in what the call returns, such as `result` or `result[1]`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ from ..model.faults import CaseEndedError
 from ..model.foreign_messages import lacks_kernel
 from .oracles.bound import flatten
 
+# An implementation must raise the same one of these as the reference, but not the same subclass.
 _EXCEPTION_CLASSES = (IndexError, TypeError, ValueError, RuntimeError)
 
 
@@ -51,11 +51,13 @@ class Contract:
 
     Attributes:
         result_types: The shape and dtype of each result that is a tensor or a number, by its name.
+        effects: What the call does to its arguments.
         others: The other results, such as None.
         raises: The class of the exception, if the reference refuses the call.
         message: The first line of that exception.
-        no_kernel: Whether it refuses only for lack of a kernel, so that a right result is no fault.
-        may_raise: Whether it refuses the inputs' layout but takes contiguous copies. An
+        no_kernel: Whether the reference refuses only because torch has no kernel for the dtype.
+            An implementation may then give a right result.
+        may_raise: Whether the reference refuses the inputs' layout but takes contiguous copies. An
             implementation may then either raise or compute the result.
     """
 
@@ -109,7 +111,7 @@ def observe(
 
 
 def _may_be_statistics(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor could be running statistics, and is cheap to copy and compare."""
+    """Return whether a tensor could be batch norm's running statistics, and is cheap to copy."""
     return tensor.dim() == 1 and (tensor.is_cpu or (not tensor.is_meta and len(tensor) <= 2**16))
 
 

@@ -18,7 +18,7 @@ class Count:
 
     peak: int = 0  # the element count of the largest tensor
     product_flops: int = 0
-    other_flops: int = 0  # one for each element of each step that computes
+    other_flops: int = 0  # one for each element of each other op that does arithmetic
 
     @property
     def flops(self) -> int:

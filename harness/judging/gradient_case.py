@@ -1,8 +1,6 @@
 """A forward and a backward pass as one call, whose results are those of both.
 
 The gradients that the backward pass is given are inputs of that call, with layouts of their own.
-The reference is the PyTorch code that defines the op, and a case's contract is what the reference
-returns, changes or raises.
 """
 
 import contextlib
@@ -20,7 +18,7 @@ from .contract import Contract, Effects, ResultType
 from .oracles.bound import RESULT
 from .prepared_case import CPU, META, Function, PreparedCase
 
-# A call that computes more terms than this has its autograd graph taken from meta tensors.
+# If the reference computes more terms than this, its autograd graph is taken from meta tensors.
 _MAX_CPU_WORK = 2**22
 
 
@@ -39,16 +37,20 @@ class PreparedGradientCase(PreparedCase):
 
     @functools.cached_property
     def _graph(self) -> tuple[list[int], list[str]]:
-        """Return the indices of the inputs that get a gradient, and the differentiable results."""
+        """Return the indices of the inputs that get a gradient, and the differentiable results.
+
+        The reference is tried on the CPU, or on meta tensors if it is large, and then on the
+        device. Both lists are empty if it cannot be differentiated on either.
+        """
         args = self.forward.call.tensors
         float_inputs = [
-            index for index, a in enumerate(args) if a.differentiable and _takes_gradient(a.dtype)
+            index for index, a in enumerate(args) if a.differentiable and _can_require_grad(a.dtype)
         ]
         if self.forward.contract.raises:
             return [], []
         large = self.spec.inputs.work(self.case) > _MAX_CPU_WORK
         for device in (META, self.adapter.device) if large else (CPU, self.adapter.device):
-            # Some arguments, such as a loss's class weights, may not ask for a gradient.
+            # Some arguments, such as a loss's class weights, make torch raise if they require grad.
             if graph := self._graph_of(float_inputs, device):
                 return graph
             differentiable = [index for index in float_inputs if self._graph_of([index], device)]
@@ -129,7 +131,7 @@ class PreparedGradientCase(PreparedCase):
             return self.forward.contract
         if not self.differentiated_inputs:
             return Contract(raises=NoBackwardError, message="the reference has none")
-        # An input that takes a gradient is changed in a copy, since a leaf cannot be.
+        # Autograd's leaves may not change in place, so `forward_pass` passes copies of those.
         changes = tuple(
             index
             for index in self.forward.contract.effects.changes
@@ -140,7 +142,10 @@ class PreparedGradientCase(PreparedCase):
     def forward_pass(
         self, function: Function, inputs: Sequence[torch.Tensor], requiring_grad: Sequence[int]
     ) -> tuple[list[torch.Tensor], dict[str, Any]]:
-        """Call the function with some inputs requiring grad. Return those and the results."""
+        """Call the function so that the inputs at the indices `requiring_grad` require grad.
+
+        Return those inputs, which are the leaves of autograd's graph, and the results by name.
+        """
         tensors = list(inputs[: len(self.forward.call.tensors)])
         changes = self.forward.contract.effects.changes
         leaves = [inputs[index].detach().requires_grad_() for index in requiring_grad]
@@ -202,5 +207,5 @@ class PreparedGradientCase(PreparedCase):
         return self.forward.result_types | gradients
 
 
-def _takes_gradient(dtype: str) -> bool:
+def _can_require_grad(dtype: str) -> bool:
     return "float" in dtype and "float8" not in dtype

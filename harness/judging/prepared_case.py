@@ -1,9 +1,7 @@
 """One call, with all that can be known of it before an implementation runs.
 
-A `Case` only describes a call: its shapes, dtype, layouts, input distribution and seed. A
-`PreparedCase` makes the tensors, and runs the reference (the PyTorch code that defines the op) to
-get the contract: the shape and dtype of each result and the arguments that change, or else the
-exception. Its oracle is the object that says whether the values of a result are right.
+A `Case` only describes a call. A `PreparedCase` makes its tensors, runs the reference to get its
+contract, and builds its oracle.
 """
 
 import contextlib
@@ -46,8 +44,9 @@ class PreparedCase:
     def __init__(self, spec: Spec, case: Case, adapter: Adapter, keep: bool = False) -> None:
         self.spec, self.case, self.adapter, self.keep = spec, case, adapter, keep
         self._oracles: dict[Tolerance, Oracle] = {}
-        self._device_results: list[Results | None] = []  # empty until they are known
-        self.runs_on_cpu = False  # whether `contract` has seen the reference work there
+        # This holds what `device_results` returns, which may be None, once that is known.
+        self._device_results: list[Results | None] = []
+        self.runs_on_cpu = False  # whether `contract` was found by a run on the CPU
 
     def with_case(self, case: Case) -> "PreparedCase":
         """Prepare another case of the same op, on the same device."""
@@ -59,7 +58,7 @@ class PreparedCase:
 
     @functools.cached_property
     def reseeded(self) -> "PreparedCase":
-        """Return the same call with other values."""
+        """Return this case with the next seed, so that its inputs have other values."""
         return self.replace(seed=self.case.seed + 1)
 
     @functools.cached_property
@@ -78,7 +77,7 @@ class PreparedCase:
         return self.spec.inputs.make_tensors(self.case, self.adapter.reference_device)
 
     def tensors(self, device: torch.device, layout: str = "") -> list[torch.Tensor]:
-        """Return new copies of the inputs, each in its own layout or all in this one."""
+        """Return new copies of the inputs, in the case's layouts, or all in `layout` if given."""
         args = self.call.tensors
         if device == META:
             return [blank(a.shape, layout or a.layout, getattr(torch, a.dtype), META) for a in args]
@@ -99,7 +98,7 @@ class PreparedCase:
 
     @functools.cached_property
     def unspecified(self) -> Collection[str]:
-        """Return the names of the results that may hold anything."""
+        """Return the names of the results whose values PyTorch leaves unspecified."""
         return ()
 
     def changed_name(self, index: int) -> str:
@@ -146,7 +145,7 @@ class PreparedCase:
         if self._device_results:
             return self._device_results[0]
         results = None
-        if self.elements < HUGE // 2:
+        if self.elements < HUGE // 2:  # a larger case may leave no memory for them
             # Some of torch's kernels for GPUs crash on memory that is not dense and aligned.
             may_crash = self.adapter.on_gpu and any(
                 a.layout not in _DENSE_LAYOUTS for a in self.call.tensors
@@ -166,7 +165,10 @@ class PreparedCase:
 
     @functools.cached_property
     def contract(self) -> Contract:
-        """Return the contract, as the reference shows it on the CPU at the call's own shape."""
+        """Return the contract, by running the reference on the CPU, or on meta tensors if large.
+
+        If it raises there for a reason that may not hold on the device, it is run on the device.
+        """
         small = (
             self.elements <= _MAX_CPU_ELEMENTS and self.spec.inputs.work(self.case) <= _MAX_CPU_WORK
         )
@@ -225,7 +227,7 @@ class PreparedCase:
     @property
     def bytes_moved(self) -> int:
         """Return the bytes of reading each input once, and writing each result that is no view."""
-        read = sum(_bytes(arg) for arg in self.call.tensors if arg.values)
+        read = sum(_bytes(arg) for arg in self.call.tensors if arg.values)  # not an `out`
         views = self.contract.effects.views
         written = sum(
             torch.Size(result.shape).numel() * result.dtype.itemsize

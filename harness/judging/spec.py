@@ -1,9 +1,6 @@
 """What the harness needs to know about an op: its reference, its inputs and its oracle.
 
-The reference is the PyTorch code that defines the op, and an oracle says whether a result is right.
-A `Case` describes one call (shapes, dtype, layouts and seed), and a `PreparedCase` is a case with
-its tensors made. The fixed cases are those that are not drawn at random, and the quick profile is
-the shortest selection of cases that a run can ask for.
+The fixed cases are those that are not drawn at random.
 """
 
 import abc
@@ -43,15 +40,15 @@ class Spec(abc.ABC):
         function: The function under test or its dotted name, if the spec says where it lives.
         file: The `--spec` file that defines it, if one does.
         contiguous_results: Whether its results must be contiguous.
-        raises_version: Whether it must raise the version counter of an argument that it changes.
+        raises_version: Whether it must increment `_version` of a tensor that it changes in place.
         strict_refusals: Whether input that the reference refuses must be refused in the same way.
         grad_output_values: The input distribution of `grad_output` in a backward pass.
         prepared_case_type: The subclass of `PreparedCase` for its calls, if it needs one.
         own_arithmetic: The names of aten ops that compute this op, so that an implementation which
             calls one is leaving its work to PyTorch.
         times_gradients: Whether its backward pass is timed too.
-        has_example: Whether the user has shown a call that works.
-        lists_sizes: Whether the user has listed the values of any size.
+        has_example: Whether the user has given an example call, with real tensors.
+        lists_sizes: Whether the user has listed the values that some named size may take.
         invariants: What every implementation of it promises, such as `deterministic`.
     """
 
@@ -101,7 +98,7 @@ class Spec(abc.ABC):
         return None
 
     def adapt(self, implementation: Any) -> Callable[..., Any]:
-        """Return the function to call for what an implementation offers, such as a module."""
+        """Return the function to call, given the user's object for the op, such as a module."""
         return implementation
 
     def inferred(self, limits: TimeLimits | None = None) -> Any:
@@ -116,7 +113,7 @@ class Spec(abc.ABC):
         return self.reference
 
     def shown_dtypes(self, case: Case) -> Sequence[str] | None:
-        """Return the dtypes in the user's examples or list, or None if aten decides them."""
+        """Return the dtypes that the user's spec lists or has examples of. None for an aten op."""
         return None
 
     def float_stand_in(self, case: Case) -> Case | None:

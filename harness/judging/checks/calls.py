@@ -1,7 +1,6 @@
 """Running an implementation's code, and deciding what an exception from it means.
 
-A case is one test input, and an oracle says whether a result is right. With no GPU, kernels run in
-Triton's interpreter on a fake device, which is the CPU posing as a GPU.
+With no GPU, kernels run in Triton's interpreter on a fake device, which is the CPU posing as a GPU.
 """
 
 import contextlib
@@ -31,9 +30,9 @@ from ..oracles.oracle import Oracle, Tolerance
 from ..prepared_case import PreparedCase, prepare_case
 from ..spec import Spec
 
-# The interpreter's budget for one call. A larger one would hold up the run.
+# The most that the interpreter may run in one call. More would hold up the run.
 _MAX_PROGRAMS = 2500
-_MAX_TILES = 25_000  # loads and stores
+_MAX_LOADS_AND_STORES = 25_000
 # This multiplies the budget if `has_larger_budget` is set, for a case that must not go unchecked.
 _LARGER_BUDGET_FACTOR = 4
 _FAILED_STATIC_ASSERT = "CompileTimeAssertionFailure"  # the name of Triton's exception
@@ -83,7 +82,10 @@ class ImplementationError(CaseEndedError):
 
 
 class LaunchRefusedError(CaseEndedError):
-    """A launch of the implementation exceeds a `limit` of the vendor's."""
+    """A launch of the implementation exceeds a `limit` of the vendor's.
+
+    `launch` describes it in words. For a grid, `excess` is its size as a multiple of the limit.
+    """
 
     def __init__(
         self, message: str, limit: Limit = Limit.TILE, launch: str = "", excess: float = 0.0
@@ -95,7 +97,11 @@ class LaunchRefusedError(CaseEndedError):
 
 
 def _is_deliberate(error: BaseException) -> bool:
-    """Return whether the error comes from an input check: a `raise`, or a kind of `assert`."""
+    """Return whether the error comes from a check of the inputs, and not from a bug.
+
+    Such checks are a `raise` or an `assert` in the user's code, `torch._check`, `tl.static_assert`,
+    and the least size that `tl.dot` takes.
+    """
     root = root_cause(error)
     if getattr(root, "is_static_assert", False) or type(root).__name__ == _FAILED_STATIC_ASSERT:
         return True
@@ -123,14 +129,15 @@ def describe(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def attempt(under_test: FunctionUnderTest) -> Iterator[ProgramBudget]:
-    """Run the user's code in the block, and wait for the device. Yield the interpreter's budget.
+    """Run the user's code in the block, and wait for the device.
 
-    Any exception becomes a CaseEndedError, whose outcome says what it means for the case.
+    Yield the object that counts and limits the interpreter's work. Any exception becomes a
+    CaseEndedError, whose outcome says what it means for the case.
     """
     factor = _LARGER_BUDGET_FACTOR if under_test.has_larger_budget else 1
     try:
         with (
-            ProgramBudget(factor * _MAX_PROGRAMS, factor * _MAX_TILES) as budget,
+            ProgramBudget(factor * _MAX_PROGRAMS, factor * _MAX_LOADS_AND_STORES) as budget,
             under_test.watched(),
         ):
             yield budget

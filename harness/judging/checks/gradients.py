@@ -25,7 +25,7 @@ class _GraphFacts:
     has_untracked_kernel: bool = False  # a kernel ran, and autograd recorded nothing for it
 
 
-def reconsider(
+def judge_failed_backward(
     under_test: FunctionUnderTest,
     prepared: PreparedGradientCase,
     outcome: Outcome,

@@ -1,9 +1,6 @@
 """Calling an implementation on guarded inputs, which keep their addresses from call to call.
 
-A guarded tensor lies between bands of known bytes, so that a stray write shows. Poison is a byte
-pattern, such as NaN, that fills those bands, new allocations and masked lanes, so that it shows in
-a result if a kernel uses them. A case's contract says what the reference returns and which
-arguments it changes.
+A guarded tensor lies between bands of known bytes, so that a stray write shows.
 """
 
 import functools
@@ -85,7 +82,8 @@ class GuardedCaller:
     ) -> tuple[Any, Allocations]:
         """Call the function on `values`, and return its result with the tensors it allocated.
 
-        Raise CaseEndedError if it does not return.
+        `poison` fills the memory that it must not use. What else is seen of the call, such as
+        races, is kept for `call` to report. Raise CaseEndedError if the function does not return.
         """
         adapter, prepared = self._under_test.adapter, self._prepared
         self._streams, self._triton_launches = SideStreams(adapter), 0
@@ -94,7 +92,7 @@ class GuardedCaller:
             adapter.device, poison.fresh, prepared.spec.own_arithmetic, self._note_op
         )
         for index, (guarded, tensor) in enumerate(zip(self._inputs, values, strict=False)):
-            if self._args[index].values:
+            if self._args[index].values:  # an argument that is only written, as `out` is, has none
                 guarded.load(tensor, poison.around)
             if index in prepared.contract.effects.changes:
                 has_changed = functools.partial(_differs, guarded, tensor)
@@ -117,10 +115,10 @@ class GuardedCaller:
         return returned, allocations
 
     def _note_op(self, func: Any, args: Any) -> None:
-        """Note an aten op that is about to run, and the user's line if it writes to an input."""
+        """Before an aten op runs, note its stream, and the user's line if it changes an input."""
         self._streams.note_op(func, args)
-        # `__rshift__` only looks in place, `unsqueeze_` changes only a shape, and a sparse tensor
-        # has no address.
+        # `__rshift__` writes nothing despite its name, `unsqueeze_` changes only a shape, and a
+        # sparse tensor has no address.
         is_in_place = func.overloadpacket.__name__.endswith("_") and func._schema.is_mutable
         writes = is_in_place and torch.Tag.inplace_view not in func.tags
         if writes and args and type(args[0]) is torch.Tensor and args[0].layout == torch.strided:
@@ -229,7 +227,7 @@ class GuardedCaller:
         return any(self._is_scratch(arg) and guarded.contains(result) for arg, guarded in pairs)
 
     def reuse_fault(self, name: str, result: torch.Tensor) -> Fault:
-        """Return the fault for a result of an earlier call that has changed in a later one."""
+        """Return the fault for a result that shares memory with an input or with a later call."""
         label = label_of(name)
         message = f"the first call's {label.removeprefix('the ')} changed in the second"
         for arg, guarded in zip(self._args, self._inputs, strict=True):

@@ -1,8 +1,4 @@
-"""Guarding memory: bands of known bytes around every tensor, and poison in new allocations.
-
-Poison is a byte pattern, such as NaN, that shows in a result if a kernel reads memory that it
-should not, or leaves its output unwritten.
-"""
+"""Guarding memory: bands of known bytes around every tensor, and poison in new allocations."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +21,7 @@ from .kernel_writes import KernelWrites, is_dense, written_tensors
 _BAND_BYTES = 2**14  # a multiple of every allocator's alignment
 _KEPT_BYTES = 2**30  # beyond this many bytes, older allocations are checked and released
 _ALWAYS_KEPT = 4  # this many of the first allocations, which are usually the results, are kept
+# These ops allocate a tensor and fill it with a number. Their results get bands, but no poison.
 _FILL_VALUES = {
     "zeros": 0,
     "zeros_like": 0,
@@ -35,7 +32,7 @@ _FILL_VALUES = {
 }
 _TORCH_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor")
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
-_ADDITIONS_IN_A_SUM = 8  # this many aten additions in half precision are a running sum
+_ADDITIONS_IN_A_SUM = 8  # this many half-precision additions count as a half-precision accumulator
 _UNIFORM_SAMPLERS = {"rand", "rand_like", "uniform_"}
 # An implementation that dispatches one of these has aten do some of its arithmetic.
 _ARITHMETIC_OPS = _UNIFORM_SAMPLERS | {
@@ -161,12 +158,12 @@ def _run_allowing_growth(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 class Allocations(TorchDispatchMode):
-    """A mode that guards and poisons each new tensor, and records which aten ops compute.
+    """A mode that guards and poisons each new tensor, and notes which aten ops do arithmetic.
 
     Parameters:
         device: Only tensors on this device are guarded.
         byte: The poison for new tensors.
-        computing_ops: The names of further aten ops that count as computing.
+        computing_ops: The names of aten ops that count as arithmetic, besides `_ARITHMETIC_OPS`.
         before_op: Is called with each aten op and its arguments, before the op runs.
     """
 
@@ -200,7 +197,7 @@ class Allocations(TorchDispatchMode):
         return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run and record an op, moving any tensor that it merely allocates to guarded memory."""
+        """Run an op. If it only allocates, as `empty` and `zeros` do, return a guarded tensor."""
         if key := custom_op_key(func, args, self._device):
             with self:  # what an op of `torch.library` allocates is guarded too
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
@@ -216,7 +213,7 @@ class Allocations(TorchDispatchMode):
             if self._additions_in_half == _ADDITIONS_IN_A_SUM:
                 PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
         if name in _UNIFORM_SAMPLERS and result.numel() and ForcedDraws.current.take():
-            result[(0,) * result.dim()] = 0.0
+            result[(0,) * result.dim()] = 0.0  # this case forces some draws to their extremes
         if name not in UNWRITTEN and name not in _FILL_VALUES:
             self.kernel_writes.after_op(name, result)
             return result
@@ -236,6 +233,7 @@ class Allocations(TorchDispatchMode):
         return guarded.tensor
 
     def _release_old_allocations(self) -> None:
+        """Check the bands of the oldest tensors and drop them, down to `_KEPT_BYTES`."""
         while sum(kept.memory.numel() for kept in self._guarded[_ALWAYS_KEPT:]) > _KEPT_BYTES:
             oldest = self._guarded.pop(_ALWAYS_KEPT)
             self._saw_stray_write |= not oldest.bands_are_intact()

@@ -1,9 +1,4 @@
-"""The verdict on one case.
-
-A case is one test input. Its `scenario` is empty for a plain forward call, and otherwise names a
-backward pass, side streams or another GPU. Its contract is what the PyTorch reference returns,
-changes or raises. An oracle says whether the values of a result are right.
-"""
+"""The verdict on one case."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -84,7 +79,11 @@ def _judge_with_hints(under_test: FunctionUnderTest, case: Case) -> Outcome:
 
 
 def _judge_once(under_test: FunctionUnderTest, case: Case) -> Outcome:
-    """Judge a case once, and turn any exception that ends the call into a verdict."""
+    """Judge a case once, and turn any exception that ends the call into a verdict.
+
+    An exception from the function is a fault, unless the function only lacks an optional keyword
+    of its reference, lacks a backward pass, or refuses a call that the contract lets it refuse.
+    """
     prepared = under_test.prepared(case)
     try:
         if reason := too_large(under_test, case):
@@ -96,7 +95,7 @@ def _judge_once(under_test: FunctionUnderTest, case: Case) -> Outcome:
                 reason = f"the function lacks `{name}`, an optional argument of its reference"
                 return Outcome(Status.UNSUPPORTED, reason=reason)
         if isinstance(prepared, PreparedGradientCase):
-            return gradients.reconsider(
+            return gradients.judge_failed_backward(
                 under_test, prepared, raised.outcome, _judge_once, raised.error
             )
         return _BOTH_RAISE if prepared.may_raise(raised.error) else raised.outcome
@@ -130,14 +129,14 @@ def _judge_prepared(under_test: FunctionUnderTest, prepared: PreparedCase) -> Ou
     else:
         outcome = judge_values(under_test, prepared)
     if isinstance(prepared, PreparedGradientCase) and outcome.has_failed:
-        return gradients.reconsider(under_test, prepared, outcome, _judge_once)
+        return gradients.judge_failed_backward(under_test, prepared, outcome, _judge_once)
     return outcome
 
 
 def too_large(under_test: FunctionUnderTest, case: Case) -> str:
     """Return why the case does not fit in the device's free memory, or "" if it fits."""
     inputs = under_test.spec.inputs
-    if (span := inputs.span(case)) < HUGE // 16:
+    if (span := inputs.span(case)) < HUGE // 16:  # in elements; so small a case always fits
         return ""
     under_test.adapter.release_memory()
     sizes = [arg.numel * getattr(torch, arg.dtype).itemsize for arg in inputs.call(case).tensors]
@@ -153,7 +152,8 @@ def _judge_refusal(under_test: FunctionUnderTest, prepared: PreparedCase) -> Out
     """Return the verdict on a call for which the reference raises.
 
     If the op has `strict_refusals`, the function must raise the same class of exception, unless the
-    reference merely lacks a kernel for the dtype. For any other op the case is skipped.
+    reference merely lacks a kernel for the dtype. The case is skipped for any other op, and for a
+    backward pass.
     """
     contract, case = prepared.contract, prepared.case
     assert contract.raises

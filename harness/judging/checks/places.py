@@ -1,4 +1,4 @@
-"""Lines of the user's source, as the places of a fault."""
+"""Lines of the user's source, as a fault's report shows them."""
 
 import linecache
 

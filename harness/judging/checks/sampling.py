@@ -1,8 +1,7 @@
 """Judging an op whose results are random, with guarded memory in every call.
 
-The oracle holds the statistical tests, and asks for as many draws as it needs. A draw is one call
-of the function under test. The guards fill the memory around and in new tensors with known bytes,
-called poison. A `Tally` holds the errors that the oracle found in one call.
+The oracle holds the statistical tests, and calls the function under test as often as it needs. A
+`Tally` holds the errors that the oracle found in one call.
 """
 
 from collections.abc import Sequence
@@ -41,6 +40,7 @@ class _GuardedSampler:
         The inputs are `values`, or the case's own if that is None.
         """
         prepared, inputs = self._prepared, values
+        # An argument that the op only writes, such as `out`, has no input distribution (`values`).
         is_read = [bool(arg.values) for arg in prepared.call.tensors]
         if inputs is None:
             inputs = prepared.values if any(is_read) else []

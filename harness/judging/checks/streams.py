@@ -1,6 +1,7 @@
 """The checks that need a GPU: side streams, and a device that is not the current one.
 
 `gpu.hold()` queues a delay on the current stream, so that the work behind the delay starts late.
+An exception inside `harness_work` is not blamed on the implementation.
 """
 
 import torch

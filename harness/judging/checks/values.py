@@ -1,8 +1,7 @@
 """Judging a call whose results have one right value, by calling it on two sets of values.
 
-An oracle compares results with those of the PyTorch reference, and gives a `Tally` of the errors in
-each call. Memory that a kernel must not use is filled with poison, a byte pattern such as NaN that
-shows in a result. The work of Triton's interpreter is counted in kernel programs.
+An oracle gives a `Tally` of the errors in each call. The work of Triton's interpreter is counted in
+programs. `HUGE` is a number of elements, while `guards.HUGE` and `guards.NAN` are poisons.
 """
 
 import dataclasses
@@ -41,7 +40,7 @@ _SECOND_CALL_WORK = 48
 # before the poison is blamed.
 _CONFIRMATIONS = 4
 _MAX_CONFIRMED_WORK = 4  # a call that takes more work than this skips those confirmations
-_VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)
+_KINDS_THAT_POISON_CAN_CAUSE = (Kind.WRONG_VALUE, Kind.NON_FINITE)
 
 
 def unguarded_faults(
@@ -73,7 +72,12 @@ def calls_to_make(
 
 
 def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
-    """Call the function once or twice under guard, and compare its results with the reference's."""
+    """Call the function once or twice under guard, and compare its results with the reference's.
+
+    The second call is left out if the first is wrong, or takes the interpreter long. It would show
+    a result that shares memory with an input, so after a single right call the addresses are
+    compared instead.
+    """
     caller = GuardedCaller(under_test, prepared)
     faults: list[Fault] = []
     tallies: list[Tally] = []
@@ -132,7 +136,9 @@ def outcome_from(
 ) -> Outcome:
     """Combine what all the calls of one case showed into its outcome.
 
-    `computed_by` says, for each call, whether aten's ops or custom kernels did the computing.
+    `computed_by` says, for each call, whether aten's ops or custom kernels did the computing. With
+    no fault and no element compared, the case is not checked if any value would have been right,
+    and is otherwise a pass on empty results.
     """
 
     def worst(name: str) -> float | None:
@@ -189,7 +195,7 @@ def _blame_poison(
     The call is repeated with poison only around the inputs, and then only in masked lanes. If the
     results do not reliably change with either, the fault is returned as it is.
     """
-    if fault.kind not in _VALUE_KINDS or prepared.elements >= HUGE // 4:
+    if fault.kind not in _KINDS_THAT_POISON_CAN_CAUSE or prepared.elements >= HUGE // 4:
         return fault
 
     def results_with(poison: Poison) -> list[torch.Tensor]:
@@ -200,7 +206,8 @@ def _blame_poison(
         results = results_with(poison)
         return len(results) != len(unpoisoned) or not all(map(same_bits, results, unpoisoned))
 
-    # Long calls are expensive in the interpreter, and its programs always run in one order.
+    # The confirmations rule out a race. A long interpreted call is too expensive to repeat, and it
+    # needs none, since the interpreter always runs programs in the same order.
     repeats = 0 if report.interpreter_work > _MAX_CONFIRMED_WORK else _CONFIRMATIONS
     no_poison, poison_bytes = Poison(0, 0, 0), (guards.NAN.around, guards.HUGE.around)
     unpoisoned = results_with(no_poison)

@@ -1,8 +1,8 @@
 """Batch invariance: a row's bits depend on no other row, nor on its place or the padding.
 
 A row is one item of a batch. `Rows` says how a case's tensors are cut along one named size: either
-a batch size, or padding, which is a capacity beyond the sequences' real lengths. The interpreter's
-budget is larger if the user has promised batch invariance.
+a batch size, or padding, which is a capacity beyond the sequences' real lengths. If the user has
+promised batch invariance, `has_larger_budget` is set and the interpreter may do more work.
 """
 
 import bisect
@@ -39,9 +39,9 @@ if TYPE_CHECKING:
 # The interpreter's work is counted in programs. Once the calls have taken this much, a larger batch
 # is tried only under the larger budget, and only if a launch changes at that size.
 _MAX_WORK, _MAX_WORK_WITH_LARGER_BUDGET = 60, 250
-_SHUFFLED_ROWS = 5  # at least so many rows are reordered, if the batch has them
+_REORDERED_ROWS = 5  # at least so many rows are reordered, if the batch has them
 _OTHER_ROWS_FACTOR = 8  # multiplies the other rows, to see whether the first depends on them
-_MAX_CHANGES = 4  # the changed arguments of a launch that a message lists
+_MAX_LISTED_CHANGES = 4  # the changed arguments of a launch that a message lists
 _REPEATS = 5  # further calls on one batch, to tell nondeterminism from batch variance
 
 
@@ -81,7 +81,7 @@ def _describe_difference(before: "LoggedLaunch", after: "LoggedLaunch") -> str:
         *_changed_arguments(before, after, "constants"),
         *_changed_arguments(before, after, "integers"),
     ]
-    changes = changes[:_MAX_CHANGES]
+    changes = changes[:_MAX_LISTED_CHANGES]
     if before.grid != after.grid:
         changes.append(f"the grid {before.grid} to {after.grid}")
     return f"{after.kernel}: {', '.join(changes)}" if changes else ""
@@ -141,7 +141,7 @@ class _BatchCaller:
         """
         calls = [self.call_on_first(each) for each in tried]
         try:
-            with ProgramChoice(lambda grid, tensors: ()):
+            with ProgramChoice(lambda grid, tensors: ()):  # no program runs
                 dry_run = self.call_on(range(count))
         except CaseEndedError:  # its host code needs what the kernels compute
             return True
@@ -164,7 +164,7 @@ class _BatchCaller:
         return difference(self.call_on_first(fewer).results, self.result_rows(more, range(fewer)))
 
     def batch_sizes(self) -> Sequence[int]:
-        """Return the numbers of rows that the op takes, up to the case's own."""
+        """Return the batch sizes up to the case's own that the op takes and the user supports."""
         size = self.rows.signature.size_named[self.rows.size]
         declared = dict(self._under_test.tolerance.sizes).get(size.name)
         batch_sizes = [*size.values_below(self.count), self.count]
@@ -251,7 +251,8 @@ def _check_growing_batches(
     """Check that rows keep their bits as the batch grows through `batch_sizes`.
 
     If the bits change, bisection finds the exact size at which they do. One of the batches is also
-    tried with its rows reordered and scaled.
+    tried with its rows reordered and scaled. Once the interpreter's work is used up, larger batches
+    are left out, except that under the larger budget those whose launches change are still run.
     """
     try:
         calls.call_on_first(batch_sizes[0])
@@ -260,16 +261,16 @@ def _check_growing_batches(
             raise
         batch_sizes = batch_sizes[1:]
     name, smaller, is_launched_alike = calls.rows.size, batch_sizes[0], True
-    is_shuffled = calls.rows.is_padding
+    has_tried_reordering = calls.rows.is_padding  # padding has no rows to reorder
     max_work = _MAX_WORK_WITH_LARGER_BUDGET if under_test.has_larger_budget else _MAX_WORK
-    tried, largest_alike = [smaller], 0
+    tried, largest_with_same_launches = [smaller], 0
     for larger in _batch_sizes_to_try(batch_sizes, every_power=under_test.has_larger_budget)[1:]:
-        has_checked_enough = is_shuffled or calls.interpreter_work > 10 * max_work
+        has_checked_enough = has_tried_reordering or calls.interpreter_work > 10 * max_work
         if calls.interpreter_work > max_work and has_checked_enough and smaller > batch_sizes[0]:
             if not under_test.has_larger_budget:
                 break
             if not calls.launches_change(tried, larger):
-                largest_alike = larger
+                largest_with_same_launches = larger
                 continue
         try:
             calls.call_on_first(larger)
@@ -277,15 +278,17 @@ def _check_growing_batches(
             is_refused = isinstance(ended, ImplementationError | LaunchRefusedError)
             if smaller == batch_sizes[0] or (ended.outcome.has_failed and not is_refused):
                 raise
-            break  # the other cases judge a refusal
+            break  # an ordinary case says whether it may refuse this size
         has_changed = bool(calls.change_between(smaller, larger))
         if has_changed and (changed := calls.change_on_repeating(larger)):
             actual = f"even the same batch gives other bits in another call: {changed}"
             return _batch_variant_outcome(
                 under_test, actual, calls.call_on_first(larger), calls.call_on_first(larger)
             )
-        if not is_shuffled and (has_changed or larger >= min(_SHUFFLED_ROWS, batch_sizes[-1])):
-            is_shuffled = True
+        if not has_tried_reordering and (
+            has_changed or larger >= min(_REORDERED_ROWS, batch_sizes[-1])
+        ):
+            has_tried_reordering = True
             if outcome := _check_other_rows_and_order(under_test, calls, larger):
                 return outcome
         if has_changed:
@@ -310,7 +313,11 @@ def _check_growing_batches(
         reason = "needs a GPU: a launch changes with the batch, though the interpreter's bits stay"
         return skipped(Obstacle.NO_GPU, reason)
     reason = f"the same bits for {name} from {batch_sizes[0]} to {smaller:,}"
-    alike = f", and the same launches up to {largest_alike:,}" if largest_alike > smaller else ""
+    alike = (
+        f", and the same launches up to {largest_with_same_launches:,}"
+        if largest_with_same_launches > smaller
+        else ""
+    )
     return Outcome(Status.PASS, reason=reason + alike)
 
 

@@ -44,6 +44,7 @@ def judge_repeated(under_test: FunctionUnderTest, prepared: PreparedCase) -> Out
         later = _call(under_test, prepared, is_reversed=bool(first.atomics))
         if changed := difference(first.results, later.results):
             when = "with the programs in another order" if first.atomics else f"in call {number}"
+            # The atomics that add floats come first.
             lines = sorted(first.atomics, key=lambda line: not first.atomics[line])[:_MAX_PLACES]
             why = "programs reach this atomic in any order"
             where = tuple(place_of(line, why) for line in lines) or UNSET

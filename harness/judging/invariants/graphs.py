@@ -1,7 +1,4 @@
-"""CUDA graphs: a captured call must be right when it is replayed on other values.
-
-An oracle says whether the values of a result are right, by comparing them with the reference's.
-"""
+"""CUDA graphs: a captured call must be right when it is replayed on other values."""
 
 import traceback
 from collections.abc import Iterator
@@ -25,7 +22,7 @@ from .plain_calls import Tensors, difference
 _SEEDS = 2  # the number of other seeds whose values are replayed
 # The endings of the names of input distributions that give extreme lengths or indices.
 _EDGE_DISTRIBUTIONS = ("full", "shortest", "one_takes_all", "beside_tiles", "descending")
-_MAX_EDGES = 3
+_MAX_EDGE_DISTRIBUTIONS = 3
 _HINT = (
     "a plain call on these values is right, so the graph keeps something that the host worked out "
     "from the first values"
@@ -44,7 +41,7 @@ def _replay_cases(prepared: PreparedCase) -> Iterator[PreparedCase]:
         name for name in inputs.special_distributions(case) if name.endswith(_EDGE_DISTRIBUTIONS)
     ]
     cases = [case.replace(seed=case.seed + step) for step in range(1, _SEEDS + 1)]
-    cases += [case.replace(values=edge) for edge in edges[:_MAX_EDGES]]
+    cases += [case.replace(values=edge) for edge in edges[:_MAX_EDGE_DISTRIBUTIONS]]
     others = [prepared.with_case(other) for other in cases if inputs.is_valid(other)]
     replayable = [
         other
@@ -86,7 +83,11 @@ def _not_capturable(error: BaseException) -> Outcome:
 
 
 def judge_graph(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
-    """Capture the call, overwrite its inputs, replay it, and judge the results."""
+    """Capture the call, overwrite its inputs, replay it, and judge the results.
+
+    A random op need only give new draws in each replay. For any other op, a wrong replay is a fault
+    only if an ordinary call on the same values is right.
+    """
     gpu = under_test.adapter
     if not (isinstance(gpu, Gpu) and cuda_graphs.has_graphs(gpu)):
         return skipped(Obstacle.NO_GPU, "needs a GPU that has CUDA graphs")
@@ -123,7 +124,7 @@ def judge_graph(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcom
         faults = unguarded_faults(under_test, other, [replay]) if differs else []
         if not faults:
             replays += 1
-        elif not unguarded_faults(under_test, other, [eager]):  # or the graph is not to blame
+        elif not unguarded_faults(under_test, other, [eager]):
             return outcome_of(fault.with_hint(_HINT) for fault in faults)
     if not replays:
         return skipped(Obstacle.HARNESS, "a plain call is wrong on each of the replayed inputs")

@@ -1,7 +1,7 @@
 """Isolation: NaN in one row never reaches a row that the reference keeps clean.
 
 A row is one item of a batch. `Rows` says how a case's tensors are cut along a named size, such as
-the batch size, whose rows the PyTorch reference computes independently.
+the batch size, whose rows the reference computes independently.
 """
 
 import math
@@ -26,7 +26,10 @@ from .rows import NO_BATCH, Indices, Rows, rows_of
 
 
 def _fill_rows_with_nan(prepared: PreparedCase, rows: Rows, indices: Indices) -> PreparedCase:
-    """Return a copy of the case with NaN in these rows of every float tensor that has the rows."""
+    """Return a copy of the case with NaN in these rows of every float tensor that has the rows.
+
+    A module's parameters and buffers (`Domain.STATE`) are left as they are.
+    """
     case, values = prepared.case, []
     for parameter, tensor in zip(rows.parameters(case), prepared.values, strict=True):
         found = rows.input_dim(parameter)

@@ -1,8 +1,4 @@
-"""The verdict on a case that tests an invariant.
-
-A case is one test input, and an invariant is a property beyond the values of one call, such as
-determinism.
-"""
+"""The verdict on a case that tests an invariant."""
 
 from collections.abc import Iterator
 
@@ -32,7 +28,7 @@ def judge_invariant(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """
     try:
         return _judge(under_test, case)
-    except (ImplementationError, LaunchRefusedError) as refused:  # the other cases judge that
+    except (ImplementationError, LaunchRefusedError) as refused:  # ordinary cases judge that
         return skipped(Obstacle.HARNESS, f"it refuses the call: {refused.outcome.faults[0].actual}")
     except CaseEndedError as ended:
         return ended.outcome
@@ -41,8 +37,11 @@ def judge_invariant(under_test: FunctionUnderTest, case: Case) -> Outcome:
 
 
 def _judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
-    """Run the check for the case's invariant, with the autotune configs that it needs."""
-    if case.tests_overflow:
+    """Run the check for the case's invariant, with the autotune configs that it needs.
+
+    `case.config` is the number, from 1, of a config to compare with the first, or else 0.
+    """
+    if case.tests_overflow:  # the invariant of large sizes
         with watching_configs(1):
             return large_sizes.judge_large_sizes(under_test, case)
     ordinary_case = case.replace(invariant="", config=0)

@@ -3,8 +3,7 @@
 The tensors are hollow, so the host code runs as it would on a GPU, and chooses its real grids and
 strides. Only a few programs of each launch then run, which shows whether their offsets overflow.
 
-A hollow tensor has an address and a full size, but its pages are only reserved and read as zeros.
-A call's footprint lists the sizes of its tensors and grids.
+A hollow tensor reads as zeros. A call's footprint lists the sizes of its tensors and grids.
 """
 
 import collections
@@ -47,7 +46,7 @@ from ..oracles.steps import UNWRITTEN
 from ..prepared_case import CPU
 
 _MAX_HOST_OPS = 4000  # host code with more aten calls than this is taken to loop over a size
-_MAX_REPEATS = 3  # the tensors recorded for one source line; a loop frees its earlier ones
+_MAX_TENSORS_PER_LINE = 3  # in a footprint; a loop frees the tensors of its earlier passes
 _MAX_PLACES = 24  # the source lines that a fault lists
 
 
@@ -89,7 +88,7 @@ class _HostCodeMode(HollowTensors):
             origin = f"{func} {list(users_lines(sys._getframe()))}"
             for tensor in filter(torch.is_tensor, tree_leaves(result)):
                 self._made[origin] += 1
-                if self._made[origin] <= _MAX_REPEATS:
+                if self._made[origin] <= _MAX_TENSORS_PER_LINE:
                     self._footprint.add(f"{origin} {self._made[origin]}", tensor, False)
         return result
 
@@ -112,6 +111,7 @@ def _make_inputs(
     for index, arg in enumerate(inputs.call(case).tensors):
         dtype, parameter = getattr(torch, arg.dtype), parameters.get(arg.name)
         is_data = parameter and parameter.domain in (Domain.ANY, Domain.NUMBERS, Domain.STATE)
+        # An argument that the op only writes has no input distribution (`values`).
         holds_indices = dtype in (torch.int32, torch.int64) and bool(arg.values) and not is_data
         if not holds_indices:
             tensors.append(_hollow(arg.shape, dtype))
@@ -162,7 +162,8 @@ def footprint_of(under_test: FunctionUnderTest, case: Case) -> Footprint:
     from ...devices.triton_internals.launch_log import logging_launches
 
     footprint = Footprint()
-    with logging_launches() as launches, ProgramChoice(lambda grid, tensors: ()):
+    no_programs = ProgramChoice(lambda grid, tensors: ())
+    with logging_launches() as launches, no_programs:
         try:
             run = _runner_for(under_test, case, footprint)
             with attempt(under_test), _HostCodeMode(footprint):
@@ -179,7 +180,10 @@ def _reason_for(ended: CaseEndedError) -> str:
 
 
 def _overflow_fault(overflows: Any) -> Fault:
-    """Return one fault for all the lines that overflow, in the order in which they ran."""
+    """Return one fault for all the lines that overflow, in the order in which they ran.
+
+    `overflows` maps each line to the load or store whose 32-bit offset wrapped round.
+    """
     first = next(iter(overflows.values()))
     access = "store to" if first.is_store else "load from"
     actual = f"a {access} {first.tensor} uses the offset {first.wrapped_offset:,}"

@@ -25,7 +25,7 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class PlainCall:
-    """What one call gave, and how.
+    """The results of one call, and the launches and aten ops that computed them.
 
     Attributes:
         atomics: In the interpreter, the lines of its atomics, each with whether it adds floats.
@@ -46,7 +46,7 @@ def plain_call(
     names: Collection[str],
     is_reversed: bool = False,
 ) -> PlainCall:
-    """Make a call with seeded random numbers, and return a copy of its named results.
+    """Make a call with seeded random numbers, and return copies of the results in `names`.
 
     New tensors always hold the same bytes, so that elements which nobody writes do not differ.
     `is_reversed` makes the interpreter run each launch's programs from last to first.

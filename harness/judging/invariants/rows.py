@@ -5,10 +5,9 @@ another order, gives the same rows of its results. For packed sequences, a row i
 all of its tokens. A capacity that limits a tensor of lengths is padding, if cutting it down to
 those lengths changes nothing.
 
-A "size" is a named dimension of the op, such as `B`, which several tensors may share. The
-`Signature` lists an op's sizes and tensor parameters, and a parameter's `domain` says what it
-holds, such as offsets or lengths. A `Case` gives each size a value, and a `PreparedCase` is a case
-with its tensors made. The reference is the PyTorch code that defines the op.
+A "size" is a named dimension of the op, such as `B`, which several tensors may share. A tensor
+parameter's `total` is what its offsets or counts add up to, or the capacity that limits its
+lengths. `PARTS` are the domains that split such a total, as `cu_seqlens` splits tokens.
 """
 
 import contextlib
@@ -52,7 +51,7 @@ class Rows:
             an aten call depends on which of its sizes are equal.
         size: The name of the size.
         tokens: If it counts packed sequences, the name of the size that counts their tokens.
-        is_padding: Whether it is a capacity, which is cut to a start that holds all the lengths.
+        is_padding: Whether it is a capacity, which is cut short but still holds all the lengths.
         cuts_products: Whether a dim that is a product, such as `B*H`, is cut too. It must not be
             if it counts the pages of a cache.
         results: For each result that has the rows, their dim and the name of its size. A result
@@ -105,7 +104,10 @@ class Rows:
     def cut_inputs(
         self, case: Case, values: Sequence[torch.Tensor], indices: Indices
     ) -> list[torch.Tensor]:
-        """Return copies of the call's tensors, with only the chosen rows."""
+        """Return copies of the call's tensors, with only the chosen rows.
+
+        Offsets such as `cu_seqlens` are computed anew from the lengths of those rows.
+        """
         chosen, sizes = [], self.sizes(case)
         for parameter, tensor in zip(self.parameters(case), values, strict=True):
             if _total_split_by(parameter, self.size) and parameter.domain != Domain.COUNTS:
@@ -224,7 +226,8 @@ def _try_cutting_along(spec: Spec, case: Case, size: str, is_padding: bool) -> R
         prepared = (spec.prepared_case_type or PreparedCase)(spec, small, adapter_for("cpu"))
         if prepared.contract.raises:
             continue
-        # One half lacks the row with the largest value, and neither is in its first order.
+        # Alternate rows, reversed. That shows a reference which depends on the rows' order, or on
+        # the largest value in the batch, since one half lacks it.
         halves = [range(count)[-1::-2], range(count)[-2::-2]]
         row_choices = [range(count // 2)] if is_padding else halves
         for cuts_products in (True, False):

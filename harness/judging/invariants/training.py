@@ -1,7 +1,6 @@
 """Training: the ways in which autograd is used besides one backward pass to all inputs.
 
-Each way must give the gradients of the plain backward pass. So one oracle, which compares results
-with the PyTorch reference's, serves them all.
+Each way must give the gradients of the plain backward pass, so one oracle serves them all.
 """
 
 import copy
@@ -20,7 +19,7 @@ from ..oracles.oracle import SAVED_TENSORS, RandomOracle
 from ..prepared_case import Function
 
 # With more differentiable inputs than this, the passes that freeze just one input are left out.
-_MAX_FROZEN = 4
+_MAX_INPUTS_TO_FREEZE_SINGLY = 4
 
 
 def _copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -113,7 +112,8 @@ class PreparedTrainingCase(PreparedGradientCase):
         return self.run_passes is _second_backward
 
     def bind(self, function: Function, tensors: Sequence[Any], generator: Any = None) -> Function:
-        _ = self.reseeded.values  # the reference runs for these, which is no part of the call
+        # Making these values runs the reference, which must not happen inside the watched call.
+        _ = self.reseeded.values
         return functools.partial(self.run_passes, self, function, tensors)
 
 
@@ -126,7 +126,7 @@ def training_cases(
         _second_backward: SAVED_TENSORS not in under_test.tolerance.overwrites,
         _gradient_accumulation: True,
         functools.partial(_partly_frozen, True): count > 1,
-        functools.partial(_partly_frozen, False): 2 < count <= _MAX_FROZEN,
+        functools.partial(_partly_frozen, False): 2 < count <= _MAX_INPUTS_TO_FREEZE_SINGLY,
     }
     template = PreparedTrainingCase(prepared.spec, prepared.case, prepared.adapter, keep=True)
     if not isinstance(under_test.oracle(template), RandomOracle):
@@ -144,7 +144,7 @@ def judge_training(under_test: FunctionUnderTest, prepared: PreparedGradientCase
             outcome = judge_values(under_test, training)
         except ImplementationError as raised:
             outcome = raised.outcome
-            if outcome.faults[0].deliberate:  # it says that it does not support this
+            if outcome.faults[0].deliberate:  # its own `raise` or `assert` rules this way out
                 continue
         if outcome.has_failed:
             hint = _HINTS.get(training.run_passes, _FROZEN_HINT)

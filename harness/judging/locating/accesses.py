@@ -1,7 +1,7 @@
 """The loads and stores of a trace, with the argument and the elements that each one reaches.
 
-A trace is the record of every operation that the kernels ran in Triton's interpreter. A lane is one
-position in a tile, and an argument named `lanes` is a boolean array that selects some of them.
+A trace is the record of every operation that the kernels ran in Triton's interpreter. An argument
+named `lanes` is a boolean array that selects some of a tile's lanes.
 """
 
 import functools
@@ -75,7 +75,7 @@ class Access:
             root = pointers[0]
         start, candidates = int(root.data.flat[0]), []
         for name, argument in self.operation.launch.arguments.items():
-            tensor = getattr(argument, "base", argument)
+            tensor = getattr(argument, "base", argument)  # a descriptor has its tensor in `base`
             # The addresses of a block pointer or a descriptor may start inside the tensor.
             if hasattr(tensor, "data_ptr") and 0 <= start - tensor.data_ptr() < _span_bytes(tensor):
                 candidates.append((name, tensor))

@@ -1,8 +1,8 @@
 """Finding the lines behind a NaN, an infinity, or lost precision.
 
 The rules here read a trace, the record of every operation that ran in Triton's interpreter. They
-look at the steps (operations) from which the worst wrong element of the result was computed, and at
-the lanes (positions in a tile) that went into it. They yield the source lines to blame.
+look at the steps (operations) and lanes from which the worst wrong element of the result was
+computed, and yield the source lines to blame. Steps have the interpreter's names, such as `fadd`.
 """
 
 import collections
@@ -136,7 +136,9 @@ def _final_steps(evidence: TraceEvidence) -> set[Operation | None]:
 def lost_precision(evidence: TraceEvidence, dtype: torch.dtype, error: float) -> BlamedLines:
     """Yield the steps that cancel digits or round too coarsely, the most harmful first.
 
-    `dtype` is the result's, and `error` is its error as a share of its largest value.
+    A step is blamed if it rounds to a narrower dtype than the result needs, subtracts nearly equal
+    rounded values or takes the log of one near 1, or multiplies float32 in tf32. `dtype` is the
+    result's, and `error` is its error as a share of its largest value.
     """
     result_roundoff = (
         torch.finfo(dtype).eps / 2 if dtype.is_floating_point else _UNIT_ROUNDOFF["fp16"]

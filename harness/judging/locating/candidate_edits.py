@@ -245,11 +245,12 @@ class Editor:
 
     def is_constant_if(self) -> bool:
         """Return whether the statement is an `if` that tests only constants of the launch."""
+        # In the interpreter, a run-time value has a `handle`, and a `tl.constexpr` has none.
         values = (self._scope.get(name) for name in self._statement.reads)
         return isinstance(self._node, ast.If) and not any(hasattr(x, "handle") for x in values)
 
     def _other_operators(self, node: ast.AST, value_type: ValueType) -> Iterator[Change]:
-        """Yield the expression with another operator, or with an operand less."""
+        """Yield the expression with another operator, its operands swapped, or one of them gone."""
         match node:
             case ast.BinOp(left=left, op=op, right=right):
                 current = _SYMBOLS.get(type(op))
@@ -319,7 +320,7 @@ class Editor:
     ) -> Iterator[Change]:
         """Yield the access with the mask, the `other` or the bounds check that it lacks."""
         is_load, keywords = _callee(node) == "load", {keyword.arg for keyword in node.keywords}
-        optional = len(node.args) - (1 if is_load else 2)
+        optional = len(node.args) - (1 if is_load else 2)  # positional `mask` and `other`
         call, shape = f"{function}({', '.join(args)}, {{}})", self._type(node.args[0]).shape
         fills = [f"other={fill}" for fill in _IDENTITIES] if is_load else []
         if optional or "mask" in keywords:
@@ -336,7 +337,10 @@ class Editor:
             yield from ((2, call.format(f"boundary_check={dims}")) for dims in ("(0,)", "(0, 1)"))
 
     def _bounds_masks(self, node: ast.AST) -> Iterator[Change]:
-        """Yield masks such as `(offs < n)`, for each index tile in `node` and each integer."""
+        """Yield masks such as `(offs < n)`, for each index tile in `node` and each integer.
+
+        A comparison costs less if the kernel has it already, or uses that integer as a limit.
+        """
         known = self._variables.comparisons
         sizes = [name for name, value_type in self._types.items() if value_type == ("int", ())]
         indices = {ast.unparse(x): 0.0 for x in ast.walk(node) if self._is_an_index(x)}
@@ -395,7 +399,11 @@ class Editor:
             yield 2, repr(not node.value)
 
     def _added_terms(self, node: ast.AST, value_type: ValueType) -> Iterator[Change]:
-        """Yield the expression inside a function, or with another variable as a term or factor."""
+        """Yield the expression inside a function, or with another variable as a term or factor.
+
+        A float is also tried under `tl.where`, an integer or a pointer with 1 more or less, and a
+        mask with one more bound. Terms that the kernel has elsewhere are tried too.
+        """
         category, shape = value_type
         text = _parenthesized(node)
         extra_cost = 0.25 * (node is not self._value) + 0.5 * ("load(" in ast.unparse(node))

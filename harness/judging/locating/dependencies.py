@@ -1,7 +1,7 @@
 """Working back from elements in memory to the lanes of each operation that they depend on.
 
-The trace is the record of every operation that ran in Triton's interpreter, and a lane is one
-position in a tile. An operation is "behind" a value if that value was computed from its result.
+The trace is the record of every operation that ran in Triton's interpreter. An operation is
+"behind" a value if that value was computed from its result.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -33,7 +33,7 @@ def operand_lanes(operation: Operation, lanes: np.ndarray) -> Iterator[tuple[Val
     """Yield each operand, with the mask of its lanes that these `lanes` of the result depend on."""
     name, inputs = operation.name, operation.inputs
     operands = [value for value in inputs if isinstance(value, Value)]
-    if name == "select":
+    if name == "select":  # `tl.where`
         condition = np.broadcast_to(operands[0].data.astype(bool), lanes.shape)
         masks = [lanes, lanes & condition, lanes & ~condition]
     elif name == "dot":

@@ -21,7 +21,7 @@ def random_bits(evidence: TraceEvidence) -> BlamedLines:
         yield BlamedLine(launch, "what this launch takes from the generator", is_guess=True)
 
 
-def transform(evidence: TraceEvidence) -> BlamedLines:
+def draw_arithmetic(evidence: TraceEvidence) -> BlamedLines:
     """Yield the line that does most to turn random bits into a draw."""
     lines = collections.Counter(op.line for op in evidence.lanes if op.name in _ARITHMETIC)
     for line, _ in lines.most_common(1):

@@ -71,9 +71,10 @@ class EditSearch:
         """Fill in `suspects`, starting from the lines that reading the trace has blamed.
 
         A brief search tries only the cheapest edits of those lines, and keeps only the suspects
-        that it can fix.
+        that it can fix. A full search first perturbs each statement, to see which results depend on
+        it, and inverts each `if` on a constant. If no edit then works, it perturbs a larger case.
         """
-        shrunk = self._record(self._rerun.prepared, self._rerun.poison)
+        shrunk = self._record_case(self._rerun.prepared, self._rerun.poison)
         if not (shrunk and shrunk.fails):
             return
         suspects = suspects_in(shrunk, list(self._sources.values()), blamed_lines)
@@ -107,7 +108,7 @@ class EditSearch:
         """Return the `time.thread_time()` at which this share of the time left will have passed."""
         return (now := time.thread_time()) + share * (self._deadline - now)
 
-    def _record(self, prepared: PreparedCase, poison: Poison) -> ReplayableCase | None:
+    def _record_case(self, prepared: PreparedCase, poison: Poison) -> ReplayableCase | None:
         """Record a case for replays, or return None if it cannot be replayed.
 
         `poison` is the bytes that fill the memory which a kernel must not use. `MILD_POISON` is
@@ -133,7 +134,7 @@ class EditSearch:
     def _larger_case(self) -> ReplayableCase | None:
         """Return the recording of a case a little larger than the shrunk one, if there is one."""
         prepared = next(self._verifier.others(), None)
-        return self._record(prepared, NAN) if prepared else None
+        return self._record_case(prepared, NAN) if prepared else None
 
     def _both_pass(self, shrunk: ReplayableCase, replacement: Replacement) -> bool:
         """Return whether replays of the shrunk case and of any larger one pass with an edit."""
@@ -153,18 +154,19 @@ class EditSearch:
                 continue
             if rivals is not None:
                 rivals.append(candidate)
-            elif self._accept(candidate, shrunk, suspects):
+            elif self._verify_as_fix(candidate, shrunk, suspects):
+                # A fix that leaves a variable unused is doubtful, so its rivals get more room.
                 margin = RIVAL_MARGIN * (1 + candidate.suspect.leaves_unused)
                 rivals, limit = [], min(limit, candidate.cost + margin)
         has_tried_all = time.thread_time() < end
         for rival in sorted(rivals or (), key=lambda x: x.fix_cost):
             if not rival.suspect.fix and sum(bool(x.fix) for x in suspects) < _MAX_FIXES:
-                self._accept(rival, shrunk, suspects)
+                self._verify_as_fix(rival, shrunk, suspects)
         for fixed in [x for x in suspects if x.fix and not x.launch]:
-            self._try_in_the_launch(fixed, shrunk, suspects)
+            self._try_launch_arguments(fixed, shrunk, suspects)
         self.has_tried_rivals = has_tried_all and time.thread_time() < self._deadline
 
-    def _try_in_the_launch(
+    def _try_launch_arguments(
         self, fixed: Suspect, shrunk: ReplayableCase, suspects: Sequence[Suspect]
     ) -> None:
         """See whether other launch arguments would do instead of a fix inside the kernel.
@@ -180,7 +182,7 @@ class EditSearch:
                 if self._both_pass(shrunk, replacement_for(edit)):
                     fixed.is_fix_movable = True
                     if not launch.fix:
-                        self._accept(Candidate(edit.cost, launch, edit), shrunk, suspects)
+                        self._verify_as_fix(Candidate(edit.cost, launch, edit), shrunk, suspects)
                     return
 
     def _passes_replays(
@@ -203,10 +205,13 @@ class EditSearch:
             return False
         return True
 
-    def _accept(
+    def _verify_as_fix(
         self, candidate: Candidate, shrunk: ReplayableCase, suspects: Sequence[Suspect]
     ) -> bool:
-        """Verify an edit, and return whether it is now its suspect's fix."""
+        """Try an edit in real calls, and return whether it is now its suspect's fix.
+
+        If only some cases pass with it, it is noted as a partial fix.
+        """
         suspect, edit = candidate.suspect, candidate.edit
         passed, is_fix = self._verifier.verify(replacement_for(edit))
         if not is_fix:
@@ -223,7 +228,11 @@ class EditSearch:
         return True
 
     def _is_movable(self, suspect: Suspect, edit: Edit, shrunk: ReplayableCase) -> bool:
-        """Return whether the same change could as well be made on another line."""
+        """Return whether the same change could as well be made on another line.
+
+        It could if it is to a launch or a constant `if`, adds a statement, or wraps all that a
+        statement assigns. If it wraps one variable, it is tried where that variable is assigned.
+        """
         if suspect.launch or suspect.editor.is_constant_if() or not edit.old:
             return True
         if edit.old not in edit.new:  # it changes the statement, and does not just add to it
@@ -252,7 +261,7 @@ class EditSearch:
                         suspect.bad_branch = constant_if.statement
 
     def _perturb_larger_case(self, suspects: Sequence[Suspect]) -> None:
-        """Compare what each statement does to the results with the pattern of their errors."""
+        """Perturb each statement, and note how much the change in the results is like the error."""
         if not (larger := self._larger_case) or not larger.fails:
             return
         for suspect in self._while_time_remains(1, suspects):

@@ -1,8 +1,8 @@
 """A kernel trace, indexed for the rules that blame source lines.
 
-A trace is the record of every operation that the kernels ran in Triton's interpreter. A lane is one
-position in a tile. A rule is a function of this package that looks for one sort of bug in a trace,
-and yields the lines to blame, the likeliest first.
+A trace is the record of every operation that the kernels ran in Triton's interpreter. A rule is a
+function of this package that looks for one sort of bug in a trace, and yields the lines to blame,
+the likeliest first.
 """
 
 import ast
@@ -34,7 +34,7 @@ class BlamedLine(NamedTuple):
     is_guess: bool = False  # nothing in the trace points at this line in particular
     is_certain: bool = False  # this line is the cause, and not just a place where the fault shows
     differs_from_reference: bool = False  # what the line does is seen to differ from the reference
-    loses_precision: bool = False
+    loses_precision: bool = False  # the line rounds too coarsely, or cancels digits
     is_wrong_access: bool = False  # the line loads or stores the wrong elements
 
 

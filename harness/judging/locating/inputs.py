@@ -1,9 +1,8 @@
 """Finding the lines behind inputs that a wrong element leaves out, or wrongly uses.
 
 The wrong element is the worst one in the result of a `Rerun` (the failing call, made again).
-`TraceEvidence` holds the loads and other operations of that call, and which of their lanes
-(positions in a tile) went into the wrong element. The functions here yield the source lines to
-blame.
+`TraceEvidence` holds the loads and other operations of that call, and which of their lanes went
+into the wrong element. The functions here yield the source lines to blame.
 """
 
 import collections
@@ -88,7 +87,10 @@ def _is_ignored_by_the_reference(rerun: Rerun, missed: np.ndarray) -> bool:
 
 
 def never_loaded(evidence: TraceEvidence, rerun: Rerun) -> BlamedLines:
-    """Yield the lines behind elements of an argument that a load skips in every program."""
+    """Yield the lines behind elements of an argument that a load skips in every program.
+
+    A load is not blamed if it skips over half of them, or if the reference ignores them too.
+    """
     by_line = collections.defaultdict(list)
     for load in evidence.loads:
         name, tensor = load.argument

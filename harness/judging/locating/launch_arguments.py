@@ -23,6 +23,7 @@ def argument_edits(first: Statement, arguments: dict[str, Any], launch: Line) ->
     def edit(cost: float, names: str, values: str) -> Edit:
         return Edit(cost, first, f"{names} = {values}\n{first.text}", launch, names, values)
 
+    # Each is "float", "int", "bool", "pointer" or "other". A `tl.constexpr` has no `handle`.
     categories = {
         name: type_of(x).category for name, x in arguments.items() if hasattr(x, "handle")
     }

@@ -3,9 +3,6 @@
 First the failing case is run again in Triton's interpreter (a `Rerun`), while a `KernelTrace`
 records every operation. Rules, each of which looks for one sort of bug, read that trace and blame
 lines. Then small edits of the kernels are tried, to see whether one makes the case pass.
-
-A case's contract is what the reference does on it. An oracle says whether a result's values are
-right.
 """
 
 import contextlib
@@ -51,7 +48,7 @@ def _apply_rules(trace: KernelTrace, rerun: Rerun, kind: str) -> BlamedLines:
     """Yield the lines blamed by each rule that suits this kind of fault, the surest rules first."""
     evidence = TraceEvidence(trace, rerun.wrong.addresses)
     fault_kinds = {kind, *(fault.kind for fault in rerun.faults)}
-    if rerun.prepared.case.layouts:
+    if rerun.prepared.case.layouts:  # some input is not contiguous
         yield from memory.ignored_strides(evidence)
     if rerun.is_second_backward:
         yield from memory.overwritten_operands(evidence)
@@ -74,7 +71,7 @@ def _apply_rules(trace: KernelTrace, rerun: Rerun, kind: str) -> BlamedLines:
     if kind in (Kind.REPEATS, Kind.SEEDING):
         yield from draws.random_bits(evidence)
     if kind in (Kind.DISTRIBUTION, Kind.ZERO_DRAW):
-        yield from draws.transform(evidence)
+        yield from draws.draw_arithmetic(evidence)
     mismatches = list(inputs.mismatches(evidence, rerun)) if kind == Kind.WRONG_VALUE else []
     yield from inputs.discarded(evidence, mismatches)
     if rerun.wrong.result:
@@ -90,16 +87,17 @@ def _apply_rules(trace: KernelTrace, rerun: Rerun, kind: str) -> BlamedLines:
 def _places(blamed_lines: Iterable[BlamedLine]) -> Located:
     """Return the first few distinct lines for the report, or the reason why there are none.
 
-    Every line is marked as a guess, except the first if it `is_certain`.
+    Every line is marked as a guess, except the first if it `is_certain`. Its clue is the reason
+    without its numbers, by which faults with one cause are grouped.
     """
     by_position: dict[tuple[str, int], BlamedLine] = {}
     for blamed in blamed_lines:
         by_position.setdefault(blamed.line.position, blamed)
     places: list[Place] = []
     for blamed in itertools.islice(by_position.values(), _MAX_PLACES):
-        certain, pattern = blamed.is_certain and not places, re.sub(r"[\d,]+", "", blamed.why)
+        certain, clue = blamed.is_certain and not places, re.sub(r"[\d,]+", "", blamed.why)
         why = blamed.why if certain else GUESS + blamed.why
-        places.append(replace(place_of(blamed.line, why), certain=certain, clue=pattern))
+        places.append(replace(place_of(blamed.line, why), certain=certain, clue=clue))
     return tuple(places), "" if places else "not found: no line of the implementation's is involved"
 
 
@@ -123,7 +121,7 @@ def _ignored_argument(trace: KernelTrace, rerun: Rerun) -> str:
         if tensor.numel() and tensor.untyped_storage().data_ptr() not in given:
             is_unchanged = (
                 same_bits(tensor, prepared.values[index])
-                if argument.values
+                if argument.values  # one that the op only writes has none, and starts as poison
                 else bool(holds(tensor, NAN.around).all())
             )
             if is_unchanged and rerun.wrong.result in ("", prepared.changed_name(index)):
@@ -157,7 +155,9 @@ def locate(
 ) -> Located:
     """Return up to three lines that may cause `fault`, the likeliest first.
 
-    The second result is "" if there are lines, and otherwise the reason why none was found.
+    The second result is "" if there are lines, and otherwise the reason why none was found. An
+    exception, a false compiler hint or a fault of the host code is placed at once. For any other
+    fault the rules blame lines, and edits are tried unless a rule is certain or they cannot help.
 
     Parameters:
         under_test: The faulty function, which must run in the interpreter.
@@ -218,6 +218,7 @@ def locate(
         any(blamed.loses_precision for blamed in blamed_lines[:1])
         and rerun.wrong.error < _SLIGHT_ERROR
     )
+    # `fault.precision` names a lower precision, such as tf32, that would explain the error.
     is_brief = bool(is_rounding or fault.precision or under_test.tolerance.is_strict)
     with contextlib.suppress(Exception):  # if the call cannot be replayed, the rules' lines stand
         search.run(blamed_lines, is_brief)

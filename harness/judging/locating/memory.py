@@ -1,8 +1,8 @@
 """Finding the lines behind a fault in how a kernel touches memory.
 
 `TraceEvidence` holds the launches, loads and stores that the failing call made in Triton's
-interpreter, and which of their lanes (positions in a tile) went into the worst wrong element of the
-result. The functions here yield the source lines to blame.
+interpreter, and which of their lanes went into the worst wrong element of the result. The functions
+here yield the source lines to blame.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def _integer_arguments(launch: TracedLaunch) -> list[int]:
 
 
 def _is_accessed_as_contiguous(evidence: TraceEvidence, launch: TracedLaunch, name: str) -> bool:
-    """Return whether a launch with no stride parameter takes a tensor for contiguous."""
+    """Return whether a launch with no stride parameter accesses a tensor as if contiguous."""
     if any("stride" in parameter for parameter in launch.arguments):
         return False
     x = launch.arguments[name]
@@ -40,7 +40,11 @@ def _is_accessed_as_contiguous(evidence: TraceEvidence, launch: TracedLaunch, na
 
 
 def ignored_strides(evidence: TraceEvidence) -> BlamedLines:
-    """Yield each launch that gets a non-contiguous tensor without its strides."""
+    """Yield each launch that gets a non-contiguous tensor without its strides.
+
+    It is certain if the strides cannot be among the launch's integers. It is a guess if they are
+    there, but not side by side.
+    """
     for launch in evidence.trace.launches:
         numbers = _integer_arguments(launch)
         for name, x in launch.arguments.items():

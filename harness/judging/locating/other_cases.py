@@ -1,6 +1,6 @@
 """Choosing the other cases on which an edit is tried, since a tiny case lets wrong edits pass.
 
-A case is one test input, and an edit is a small change to a kernel that may fix the failing case.
+An edit is a small change to a kernel that may fix the failing case.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from .reference_values import count_reference_ops
 _MAX_ELEMENTS = 2**15  # in a case's inputs, unless the failing case is itself large
 _MAX_REFERENCE_OPS = 800  # computing the error bound repeats each aten op many times
 _PAST_A_TILE = 130  # added to a size, so that it spans more than one tile of 128
-_OTHER_VALUES = ("normal", "wide", "negative")  # how the input distributions' names end
+_OTHER_DISTRIBUTIONS = ("normal", "wide", "negative")  # how the input distributions' names end
 
 
 def _resized(prepared: PreparedCase) -> list[Case]:
@@ -57,7 +57,7 @@ def similar_cases(prepared: PreparedCase, unshrunk: Sequence[Case]) -> Iterator[
     ]
     distributions = [*inputs.plain_distributions(case)[:1], *inputs.special_distributions(case)]
     with_other_values = [
-        grown.replace(values=x) for x in distributions if x.endswith(_OTHER_VALUES)
+        grown.replace(values=x) for x in distributions if x.endswith(_OTHER_DISTRIBUTIONS)
     ]
     smallest = sorted(unshrunk, key=inputs.elements)[:2]
     cases = [grown, smaller, *smallest, *with_other_arguments[:3], *with_other_values[:3], *larger]

@@ -19,7 +19,10 @@ _MAX_CERTAIN_FIX_COST = 4.5  # a costlier (larger) edit may only make up for a b
 
 
 def _blame_fixed_line(search: EditSearch, suspect: Suspect) -> BlamedLine:
-    """Return the line of a suspect's fix. It is certain if no other fix is nearly as simple."""
+    """Return the line of a suspect's fix. It is certain if no other fix is nearly as simple.
+
+    To be certain, the fix must also be cheap, leave no variable unused, and work on no other line.
+    """
     assert suspect.fix
     rivals = (other for other in search.suspects if other.fix and other is not suspect)
     has_no_close_rival = all(
@@ -29,7 +32,7 @@ def _blame_fixed_line(search: EditSearch, suspect: Suspect) -> BlamedLine:
     is_certain &= not suspect.is_fix_movable and suspect.fix.cost <= _MAX_CERTAIN_FIX_COST
     others = "1 other" if suspect.other_cases == 1 else f"{suspect.other_cases} others"
     why = f"{suspect.fix}, this case and {others} pass"
-    if suspect.blamed and not suspect.blame_rank:
+    if suspect.blamed and not suspect.blame_rank:  # the rules blame this line first, too
         why = f"{suspect.blamed.why}; {why}"
     return BlamedLine(suspect.fix.line, why, is_certain=is_certain)
 

@@ -94,7 +94,7 @@ class ReplayableCase:
         return None
 
     def _after_replay(self, replayed: Replayed, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a tensor as a replay has left it, or the tensor itself if that is the same."""
+        """Return a tensor's contents after a replay, or the same object if they did not change."""
         if (contents := replayed.changed.get(span_of(tensor.untyped_storage()))) is None:
             return tensor
         storage = torch.frombuffer(bytearray(contents), dtype=tensor.dtype)

@@ -1,8 +1,6 @@
 """Running a failing case once more, as it is or with a change to try.
 
-The call is guarded: memory that the kernels must not use is filled with known bytes, the `Poison`.
-The oracle judges the results, by a bound on each element's error. A `KernelTrace` records every
-operation that runs in Triton's interpreter.
+A `KernelTrace` records every operation that runs in Triton's interpreter.
 """
 
 import contextlib
@@ -80,7 +78,7 @@ class Rerun:
 
     @functools.cached_property
     def oracle(self) -> ValueOracle | None:
-        """Return the oracle, or None if one call's values are not right or wrong, as with draws."""
+        """Return the oracle, or None if the reference raises or the results are random."""
         if self.prepared.contract.raises:
             return None
         oracle = self.under_test.oracle(self.prepared)

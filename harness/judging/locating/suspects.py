@@ -54,18 +54,18 @@ class Suspect:
     follows_unused: str = ""  # an unused float that the statement before it assigns
     is_known_right: bool = False  # a value that the reference has too is computed from it
     is_diverging: bool = False  # its operands match the reference's, but not its result
-    feeds_diverging: bool = False  # only a diverging statement uses its value
+    feeds_diverging: bool = False  # a diverging statement is computed from it
     effect: EditEffect | None = None  # what perturbing its value does to the shrunk case's results
     larger_case_effect: EditEffect | None = None  # the same, in a larger case
     alignment: float = 0.0  # in that case, the best `EditEffect.alignment` from scaling a term
-    bad_branch: Statement | None = None  # an `if` around it, whose other branch passes
+    bad_branch: Statement | None = None  # an `if` around it; the case passes if that is inverted
     partial_fix: Edit | None = None  # it makes the shrunk case pass, but not all the others
     cases_fixed: int = 0  # how many cases pass with `partial_fix`
     fix: Edit | None = None
     other_cases: int = 0  # how many other cases pass with `fix`
     fix_cost: float = 0.0  # the cost of `fix`, plus half of `search_penalty`
-    is_fix_movable: bool = False  # the same change would do on another line
-    is_compensating: bool = False  # the fix is movable, and a bad branch is elsewhere
+    is_fix_movable: bool = False  # the same change would also work on another line
+    is_compensating: bool = False  # `fix` may only make up for a `bad_branch` elsewhere
     leaves_unused: bool = False  # with that fix, a float in its function is still never read
 
     @property
@@ -75,7 +75,7 @@ class Suspect:
 
     @property
     def search_penalty(self) -> float:
-        """Return what is added to the cost of its edits, from the evidence that needs no search."""
+        """Return what is added to the cost of its edits, from the evidence other than a fix."""
         if self.launch:
             return 0.0
         is_blamed_access = bool(self.blamed and self.blamed.is_wrong_access)

@@ -1,7 +1,6 @@
 """Judging an edited kernel in real, guarded calls: on the failing case, and on others like it.
 
-A case is one test input, and a `Rerun` is one call on it. In a guarded call, the memory that a
-kernel must not use is filled with a `Poison`: `NAN`, or the finite `HUGE`.
+A `Rerun` is one call on a case. `NAN` and the finite `HUGE` are the two poisons.
 """
 
 import contextlib
@@ -25,7 +24,7 @@ _MAX_OTHER_CASES = 12
 _OTHER_CASE_S = 0.7
 
 
-class Verdict(NamedTuple):
+class Verification(NamedTuple):
     """How an edit fares in real calls."""
 
     cases_passed: int  # counting the failing case itself
@@ -54,18 +53,18 @@ class Verifier:
             self._others.append(prepared)
             yield prepared
 
-    def verify(self, edit: Replacement) -> Verdict:
-        """Return the verdict on an edit. The failing case must pass on two sets of values."""
+    def verify(self, edit: Replacement) -> Verification:
+        """Try an edit on the failing case, with two sets of values, and then on the others."""
         prepared, passed = self._rerun.prepared, 1
         if not (self._passes(prepared, NAN, edit) and self._passes(prepared.reseeded, HUGE, edit)):
-            return Verdict(0, False)
+            return Verification(0, False)
         for other in self.others():
             if passes := self._passes(other, NAN, edit):
                 passed += 1
             elif passes is not None and self._must_pass(other):
-                self._others.sort(key=lambda x: x is not other)  # it may stop the next edit too
-                return Verdict(passed, False)
-        return Verdict(passed, passed > 1)
+                self._others.sort(key=lambda x: x is not other)  # try it first next time
+                return Verification(passed, False)
+        return Verification(passed, passed > 1)
 
     def _must_pass(self, other: PreparedCase) -> bool:
         """Return whether an edit is to be rejected if the case `other` fails with it.

@@ -33,7 +33,7 @@ class Expected:
     allowed: torch.Tensor  # the largest error of each element; infinite where any value is right
     piece: tuple[slice, ...] = ()  # the slice of the result; empty for all of it
     columns: tuple[int, ...] = ()  # the dims whose indices a message calls columns
-    graded: bool = True  # if False, an error within `allowed` counts as no error at all
+    graded: bool = True  # if False, an error within `allowed` has the error ratio 0
     bias_limit: float = math.inf  # the mean error in ulps from which rounding counts as biased
     # If the result holds indices along `dim` of `table`, as argmax's does, then any index is right
     # whose value in `table` is within `margin` of the expected index's value.
@@ -118,7 +118,10 @@ def error_ratios(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
 
 
 def _valid_indices(indices: torch.Tensor, expected: Expected) -> torch.Tensor:
-    """Return where an index is in range, comes only once, and picks a value that is good enough."""
+    """Return where an index is in range, comes only once, and picks a value that is good enough.
+
+    That value, in `expected.table`, must equal the expected index's, or be within their margins.
+    """
     table, margin, dim = expected.table, expected.margin, expected.dim
     assert table is not None and margin is not None
     shape = [-1 if d == dim else size for d, size in enumerate(table.shape)]
@@ -142,7 +145,7 @@ def _valid_indices(indices: torch.Tensor, expected: Expected) -> torch.Tensor:
 
 def bias_stride(values: torch.Tensor) -> int:
     """Return the step between the flat indices from which `bias_sample` chooses."""
-    return values.numel() // _BIAS_SAMPLE | 1
+    return values.numel() // _BIAS_SAMPLE | 1  # odd, so that it does not keep to a few columns
 
 
 def bias_sample(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -171,7 +174,10 @@ def signed_errors(actual: torch.Tensor, values: torch.Tensor, dtype: torch.dtype
 
 
 def describe_bias(actual: torch.Tensor, expected: Expected) -> str:
-    """Describe the rounding bias of a half-precision result, or return "" if it has none."""
+    """Describe the rounding bias of a half-precision result, or return "" if it has none.
+
+    A mean error is a bias if it is above `expected.bias_limit`, and 5.5 standard errors from zero.
+    """
     is_half = actual.is_floating_point() and actual.itemsize == 2
     if not is_half or expected.bias_limit == math.inf or actual.numel() < MIN_BIAS_SAMPLE:
         return ""

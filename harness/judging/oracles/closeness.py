@@ -6,8 +6,8 @@ Backward error analysis gives a measure that needs no algorithm: a result is goo
 would be as far off after one more rounding of its inputs. Rounding errors are also spread over the
 whole result, and do not follow it, whereas a bug hits a few elements hard or scales them all.
 
-The bound is the error allowed in each element. A unit roundoff is half a dtype's `eps`. The "slope"
-is the part of the error that is proportional to the result, as a wrong scale factor gives.
+A unit roundoff is half a dtype's `eps`. The "slope" is the part of the error that is proportional
+to the result, as a wrong scale factor gives.
 
 Repro scripts carry a copy of this module, so it needs only torch and `bound`.
 """
@@ -25,9 +25,9 @@ from .bound import Expected, describe_bias, error_ratios
 _MAX_RMS = 1.2
 _MAX_ELEMENT = 8.0
 # The next three limits are in unit roundoffs, relative to the RMS of the result.
-_RIGHT_ERROR = 3.0
-_RIGHT_SLOPE = 0.5  # truncation gives 0.7
-_MAX_SLOPE = 3.0  # 2% of a bfloat16 is 5.1
+_RIGHT_ERROR = 3.0  # the largest RMS error of a result that is graded RIGHT
+_RIGHT_SLOPE = 0.5  # the largest slope of such a result; truncation gives 0.7
+_MAX_SLOPE = 3.0  # the largest slope of an IMPRECISE result; in bfloat16, a 2% error is 5.1
 _MIN_SLOPE_LIMIT = 2.0**-10  # a float32 result is held far closer than this by the other limits
 _STANDARD_ERRORS = 5.0  # a slope counts if it is this far from zero
 # What a formula may lose where its terms cancel, in unit roundoffs of a typical element.
@@ -134,9 +134,12 @@ class Closeness:
         self._errors, self._values = differences[is_judged], expected.values[is_judged]
         spread = leeway.spread.nan_to_num(math.inf, math.inf).maximum(expected.allowed / 6)
         self._spread = spread[is_judged]
-        # An element with a wide bound, as one that depends on a tie, must not decide an RMS.
-        is_sharp = expected.allowed[is_judged] < _finite(expected.values).abs().max()
-        self._sharp_errors = self._errors * (is_sharp | (self._errors.abs() > 6 * self._spread))
+        # An element with a wide bound, as one that depends on a tie, must not decide an RMS. Its
+        # error counts only if it is far above its spread.
+        has_narrow_bound = expected.allowed[is_judged] < _finite(expected.values).abs().max()
+        self._counted_errors = self._errors * (
+            has_narrow_bound | (self._errors.abs() > 6 * self._spread)
+        )
         self._typical = typical_size(self._values)
         self._may_all_cancel = leeway.has_sums and len(self._values) < _FEW_ELEMENTS
         # Without a sum, the only rounding that can be biased is that of the result itself.
@@ -158,7 +161,11 @@ class Closeness:
 
     @functools.cached_property
     def right_ratio(self) -> float:
-        """The error as a share of the most that a right result may have."""
+        """The error as a share of the most that a right result may have.
+
+        The worst of three measures counts: each error against its expected noise, the errors' size
+        against the result's, and their slope.
+        """
         roundoff = self._leeway.roundoff
         regrouping = _REGROUPING * min(roundoff, _FLOAT32_ROUNDOFF) * self._typical
         scale = self._spread
@@ -183,7 +190,11 @@ class Closeness:
         return max(ratio, self._size_ratio(half_the_digits))
 
     def _cancellation(self) -> float:
-        """Return the RMS error that a formula may give any element, because its terms cancel."""
+        """Return the RMS error that a formula may give any element, because its terms cancel.
+
+        It is a share of a typical element. For a gradient it may be that share of the call's other
+        gradients instead, within the limit that `_OTHER_GRADIENTS` sets.
+        """
         others = self._leeway.other_gradients
         roundoff = self._leeway.result_roundoff if others is None else self._leeway.roundoff
         is_half = roundoff > _FLOAT32_ROUNDOFF
@@ -213,8 +224,8 @@ class Closeness:
         """
         if not (largest := float(self._values.abs().max())):
             return math.inf
-        of_rms = rms_of(self._sharp_errors) / rms_of(self._values)
-        return max(of_rms, float(self._sharp_errors.abs().max()) / largest / 2) / share
+        of_rms = rms_of(self._counted_errors) / rms_of(self._values)
+        return max(of_rms, float(self._counted_errors.abs().max()) / largest / 2) / share
 
     def _slope_ratio(self, scale: torch.Tensor, roundoffs: float) -> float:
         """Return the error that is proportional to the result, as a share of its limit.

@@ -1,10 +1,7 @@
 """Decomposes fused aten ops into simple ones while a reference is traced.
 
 A kernel for a fused op rounds several times, and those errors may cancel or add up. Only a trace of
-the single steps shows by how much.
-
-The reference is the PyTorch code that defines an op. Its trace is the list of aten ops that it
-calls, which is later replayed in float64 to estimate rounding errors.
+the single steps shows by how much. The trace is the list of aten calls that shadows replay.
 """
 
 import functools

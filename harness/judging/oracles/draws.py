@@ -150,7 +150,11 @@ def _histograms(
 def _judge_histogram(
     calls: Sequence[torch.Tensor], ends: torch.Tensor, distribution: KnownDistribution, slack: float
 ) -> Complaint | None:
-    """Test the counts of draws below and between values of the dtype, far into both tails."""
+    """Test the counts of draws below and between values of the dtype, far into both tails.
+
+    `calls` has each call's draws, and `ends` is as in `_histograms`. Rounding may move a cumulative
+    probability by up to `slack`.
+    """
     quantiles = distribution.quantile(torch.tensor(_QUANTILES, dtype=torch.float64))
     edges = quantiles.to(calls[0].dtype).unique()
     # A draw is at most an edge if it was, before rounding, below the midpoint to the next value.
@@ -204,7 +208,10 @@ def _judge_mean_and_maximum(
 
 
 def _judge_repeats(draws: torch.Tensor, bits: float) -> Complaint | None:
-    """Look for runs of draws, and for single values, that come twice. Each row is one call."""
+    """Look for runs of draws, and for single values, that come twice.
+
+    Each row of `draws` is one call, and each draw has at least `bits` random bits.
+    """
     where = "in one call" if len(draws) == 1 else f"in {len(draws)} calls"
     # A run holds 130 random bits, so no two runs of a correct sampler are equal.
     if bits >= 8 and draws.numel() > (run := math.ceil(130 / bits)):

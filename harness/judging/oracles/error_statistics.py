@@ -1,8 +1,4 @@
-"""How far the noisy replays of a reference are from its exact values, and the bound that gives.
-
-The reference is the PyTorch code that defines an op. A "shadow" is one replay of it in float64 with
-noise that imitates rounding, and the bound is the error that is allowed in each element.
-"""
+"""How far a reference's shadows are from its exact values, and the bound that follows."""
 
 import functools
 import math
@@ -59,7 +55,9 @@ class ErrorStatistics:
     def allowed(self, count: int, rounded: bool) -> torch.Tensor:
         """Return each element's bound after `count` shadows.
 
-        If the values are `rounded`, their RMS error is taken to be at least half an ulp.
+        For floats it is `RMS_MULTIPLE` times the RMS error, and at least a little above the largest
+        error. If the values are `rounded`, their RMS error is taken to be at least half an ulp. For
+        integers and float8 it is the largest error.
         """
         if not steps.is_float(self.dtype):
             return self._largest

@@ -1,6 +1,6 @@
 """The errors of aten ops whose usual formula rounds several times, so that errors may add up.
 
-A `Step` is one aten call of the PyTorch reference, and `dtype` is the one in which a kernel is
+A `Step` is one aten call of the reference, and `dtype` is the one in which a kernel is
 taken to compute. A unit roundoff is half of a dtype's `eps`.
 """
 
@@ -19,9 +19,9 @@ from .trace import Step
 def formula_error(
     step: Step, args: Sequence[Any], result: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor | None:
-    """Return the RMS error of a range, a `logaddexp`, a polynomial or an incomplete gamma.
+    """Return the RMS error of a step for which a formula is known here, and None for any other.
 
-    Return None for any other step.
+    Those are `arange` and its like, `logaddexp`, `igamma`, and the polynomials of `torch.special`.
     """
     if not result.numel():
         return None
@@ -52,6 +52,7 @@ def softmax_error(
     """Return the relative RMS error in each row of a softmax that is computed in `dtype`."""
     # A backward pass recomputes the result from the logsumexp, which is rounded at its own size.
     roundings = 4 + math.sqrt(result.shape[dim]) + 2 * finite(logits.amax(dim, True)).abs()
+    # The denominator may be added up one term at a time.
     serial = relative_serial_error(sample_rows(result, [dim % result.dim()]), dtype) / 3
     return roundings * (torch.finfo(dtype).eps / 2) + serial
 

@@ -12,7 +12,7 @@ import torch
 
 from .trace import Reference
 
-_HOPS = 2  # from a query to the keys that it reads, and from those to the other queries
+_SPREADING_STEPS = 2  # from a query to the keys that it reads, and from those to the other queries
 
 
 def nan_reach(
@@ -39,7 +39,7 @@ def nan_reach(
     if not linked:
         return {}
     try:
-        for _ in range(_HOPS):
+        for _ in range(_SPREADING_STEPS):
             inputs = _with_nan_in_all_that_feeds_a_nan(forward, inputs, linked)
         results = whole([x.clone() for x in (*inputs, *(x.cpu() for x in values[input_count:]))])
     except (RuntimeError, ValueError, IndexError, AssertionError):  # it may have no gradient
@@ -48,7 +48,10 @@ def nan_reach(
 
 
 def _has_rows_of(tensor: torch.Tensor, source: torch.Tensor) -> bool:
-    """Return whether `tensor` is `source`, or has its two or more leading dims."""
+    """Return whether `tensor` is `source`, or has the same rows: all but the last dim.
+
+    A `source` with fewer than three dims shares its rows with no other tensor.
+    """
     rows = source.shape[:-1]
     return tensor is source or (len(rows) > 1 and rows in (tensor.shape[:-1], tensor.shape))
 

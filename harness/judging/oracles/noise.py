@@ -79,6 +79,7 @@ class Noise:
         # A GPU may flush float32's subnormal numbers to zero, but not float16's.
         smallest = info.tiny if dtype == torch.float16 else info.tiny / info.eps
         patterns, scale = values.view(torch.int64), ulps * info.eps * _UNIT_RMS
+        # The power of two at or below each value, with its sign. An ulp is that times `eps`.
         power = (patterns & _scalar(_EXPONENT_MASK)).view(torch.float64)
         power = power.clamp_(smallest, sys.float_info.max).mul_(values.sign())
         if dtype.itemsize == 2:  # values that differ by less than an ulp may round alike, or not

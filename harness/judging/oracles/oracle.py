@@ -1,8 +1,7 @@
 """The interface of an oracle, which says whether the results of a call are right.
 
-The reference is the PyTorch code that defines the op, and the bound is the error that is allowed in
-each element. A result outside its bound may still pass within its `Leeway`, which is how far
-another correct algorithm may be off. A repro script is a standalone file that reproduces a fault.
+A result outside its bound may still pass within its `Leeway`, which is how far another correct
+algorithm may be off.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -29,7 +28,7 @@ class Tolerance:
 
     scale: float = 1.0  # multiplies the bound
     precision: tuple[str, ...] = ()  # the lower precisions that it may compute in, such as "tf32"
-    # True if the implementation is the reference, so that being no worse than it proves nothing.
+    # True if the implementation is the reference itself, which then cannot excuse its own error.
     is_reference: bool = False
     overwrites: tuple[str, ...] = ()  # the arguments that it uses as scratch memory
     masked_lanes_are_zero: bool = False  # it relies on 0 from a masked load with no `other`

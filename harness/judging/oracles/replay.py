@@ -2,6 +2,8 @@
 
 A noisy replay is called a shadow. The exact replay comes first, since it also works out how large
 the error of each step (one aten call) may be. With no `noise`, a replay is the exact one.
+
+`StepKind` says how a step rounds. An operand is "inexact" if an earlier step may have rounded it.
 """
 
 import math
@@ -93,6 +95,7 @@ class Replayer:
     def _run(
         self, noise: Noise | None, draws: torch.Tensor | None, roundings: Mapping[int, Rounding]
     ) -> Replay:
+        """Do the work of `run`. A `topk` or `sort` whose ties matter repeats its traced picks."""
         trace, replay = self.trace, Replay()
         tensors = {
             tensor_id: x.to(_double_dtype(x.dtype), copy=True).contiguous()
@@ -167,7 +170,12 @@ class Replayer:
     def _operand(
         self, step: Step, tensor_id: int, x: torch.Tensor, noise: Noise | None
     ) -> torch.Tensor:
-        """Return `x` with the errors that a kernel may put into it before this step."""
+        """Return the operand `x` with the errors that a kernel may put into it before this step.
+
+        Before a step with a threshold, such as `floor`, the error that `x` already has is
+        amplified. Before a matrix product in a half-precision call, an inexact `x` is rounded to
+        half. Before a function that may magnify errors, such as `exp`, `x` is rounded once more.
+        """
         analysis, dtype = self.analysis, self.trace.tensors[tensor_id].dtype
         kind, inexact = analysis.kinds[step], tensor_id in analysis.inexact_operands[step]
         is_written = step.in_place and tensor_id == step.operands[0]
@@ -197,7 +205,12 @@ class Replayer:
     def _run_step(
         self, step: Step, args: Any, kwargs: Any, noise: Noise | None, draws: torch.Tensor | None
     ) -> list[Any]:
-        """Return the step's results, with their errors if there is `noise`."""
+        """Return the step's results, with their errors if there is `noise`.
+
+        With no `noise`, the RMS error of each result is stored for the shadows. With `noise`, the
+        elements that PyTorch leaves unspecified get extreme values, and each float gets the stored
+        error and one rounding. A random step gives `draws`, if they are set.
+        """
         kind, infos = self.analysis.kinds[step], self.trace.tensors
         if kind is StepKind.MOVE and step.op.is_view:
             return self._call_op(step, args, kwargs, noise)
@@ -356,7 +369,11 @@ class Replayer:
         magnitudes: list[Any],
         accumulator: torch.dtype,
     ) -> list[torch.Tensor | None]:
-        """Return the RMS error of each result of a step that may add up many terms."""
+        """Return the RMS error of each result of a step that may add up many terms.
+
+        Real sums and softmaxes have estimates of their own, and any other step gets a generic one.
+        `magnitudes` is as in `_store_step_errors`, and a kernel adds in the dtype `accumulator`.
+        """
         first, roundoff = results[0], torch.finfo(accumulator).eps / 2
         is_complex = any(torch.is_tensor(x) and x.is_complex() for x in results)
         if self.analysis.kinds[step] is StepKind.SUM and not is_complex:
@@ -407,7 +424,11 @@ class Replayer:
     def _add_rounding(
         self, step: Step, result: torch.Tensor, dtype: torch.dtype, noise: Noise
     ) -> None:
-        """Add the error of the step's last rounding to `result`, in place."""
+        """Add the error of the step's last rounding to `result`, in place.
+
+        A cast, or arithmetic on small integers, changes only the values that its dtype cannot hold.
+        Any other step is off by half an ulp in half precision, and otherwise by one ulp or more.
+        """
         kind, narrow = self.analysis.kinds[step], self._rounding_dtype(dtype)
         if kind is StepKind.CAST and not steps.cast_rounds(step, self.trace):
             return

@@ -19,7 +19,7 @@ from .replay import Replayer
 from .steps import StepKind, TraceAnalysis
 
 _REPLAYS = (6, 32)  # for the first and the final estimate of a leeway
-_ROUNDING_RMS = 0.72  # half an ulp, in unit roundoffs and on average
+_ROUNDING_RMS = 0.72  # the average size of half an ulp relative to its value, in unit roundoffs
 _TF32_ROUNDOFF = 2.0**-10  # a whole ulp, since tf32 truncates
 _UNDERFLOW_ERROR = 2.0**-23  # float16's smallest step, for an operand that is scaled down first
 
@@ -60,7 +60,7 @@ class RoundedInputs:
     ) -> None:
         self._replayer, self._exact = replayer, exact
         self._draws, self._gradients = draws, gradients
-        self._is_allowed = not tolerance.is_strict and tolerance.scale >= 1
+        self._allows_leeway = not tolerance.is_strict and tolerance.scale >= 1
         self._least_roundoff = _least_roundoff(replayer.analysis, tolerance)
         self._statistics: dict[str, ErrorStatistics] = {}
         self._count = 0
@@ -72,23 +72,23 @@ class RoundedInputs:
         """
         trace, analysis = self._replayer.trace, self._replayer.analysis
         roundoff = self._roundoff(analysis.half_dtype or torch.float64)
-        for total in _REPLAYS if self._is_allowed else ():
+        for total in _REPLAYS if self._allows_leeway else ():
             while self._count < total:
                 self._replay()
             yield Leeway(
-                self._statistics[name].rms(self._count).clamp(min=self._underflow_error),
+                self._statistics[name].rms(self._count).clamp(min=self._absolute_underflow),
                 roundoff,
                 self._roundoff(trace.tensors[trace.results[name]].dtype),
                 analysis.has_sums,
                 self._other_gradients(name),
-                self._underflow(name),
+                self._relative_underflow(name),
             )
 
     def _roundoff(self, dtype: torch.dtype) -> float:
         return max(_roundoff_of(dtype), self._least_roundoff)
 
     @property
-    def _least_error(self) -> float:
+    def _operand_underflow(self) -> float:
         """The error of rounding an operand that is too small for float16's normal numbers."""
         analysis = self._replayer.analysis
         may_underflow = analysis.half_dtype == torch.float16 and analysis.has_sums
@@ -109,15 +109,15 @@ class RoundedInputs:
         return [rms_of(finite(x.double())) for x in self._inputs.values()]
 
     @property
-    def _underflow_error(self) -> float:
+    def _absolute_underflow(self) -> float:
         """The error of an operand that underflows, multiplied by the size of the largest input."""
-        return self._least_error * max([1.0, *self._input_sizes])
+        return self._operand_underflow * max([1.0, *self._input_sizes])
 
-    def _underflow(self, name: str) -> float:
+    def _relative_underflow(self, name: str) -> float:
         """Return the error from underflow as a share of the smallest input, or of the result."""
         result_size = rms_of(finite(self._exact[name].double()))
-        of_inputs = (self._least_error / size for size in self._input_sizes if size)
-        return max([self._underflow_error / result_size if result_size else 0.0, *of_inputs])
+        of_inputs = (self._operand_underflow / size for size in self._input_sizes if size)
+        return max([self._absolute_underflow / result_size if result_size else 0.0, *of_inputs])
 
     @functools.cached_property
     def _roundings(self) -> dict[int, Rounding]:
@@ -128,7 +128,7 @@ class RoundedInputs:
         """
         trace, kinds = self._replayer.trace, self._replayer.analysis.kinds
         roundings = {
-            tensor_id: Rounding(_ROUNDING_RMS * self._roundoff(x.dtype), self._least_error)
+            tensor_id: Rounding(_ROUNDING_RMS * self._roundoff(x.dtype), self._operand_underflow)
             for tensor_id, x in self._inputs.items()
         }
         forward = (
@@ -143,7 +143,7 @@ class RoundedInputs:
         return roundings
 
     def _replay(self) -> None:
-        """Replay the trace once more with rounded inputs, and count its errors."""
+        """Replay the trace once more with rounded inputs, and add its errors to the statistics."""
         self._count += 1
         draws = self._draws[self._count % len(self._draws)]
         replay = self._replayer.run(Noise(self._count), draws, self._roundings)

@@ -41,9 +41,9 @@ _SHADOWS_IF_MARGINAL = 128
 _MARGINAL_RATIO = 1.5  # an error ratio under this may still be cleared by more shadows
 # More shadows cannot clear an error ratio this large, unless the reference has a threshold.
 _FAR_OUTSIDE_RATIO = 100
-_MANY_ELEMENTS = 16  # a result with fewer elements is not tested for headroom
-_TIE_MARGIN = 4  # a choice that was not tried may move a result this many times as far
-_HEADROOM = 4  # a partial result may be this many times as large as any result
+_MANY_ELEMENTS = 16  # a result with fewer elements is never excused for overflowing
+_TIE_MARGIN = 4  # an untried way to break ties may move a result this many times as far
+_HEADROOM = 4  # a partial sum may be this many times as large as the largest result
 _PRECISION_DESCRIPTIONS = {
     TF32: "multiplies float32 in tf32, as `tl.dot` does by default",
     HALF_ACCUMULATOR: "adds up in half precision",
@@ -99,7 +99,8 @@ class ShadowPiece(Piece):
             self._replayer, exact.results, tolerance, draws, gradients or {}
         )
         self._count = 0
-        # Only shadows show which values are unspecified, and a match of those is no pass.
+        # If only the verdict is wanted, shadows wait until a result needs them. That cannot be done
+        # if some values may be unspecified, since only shadows show which must not count as right.
         self._is_provisional = (
             tolerance.verdict_only and not self.analysis.may_leave_values_unspecified
         )
@@ -116,9 +117,9 @@ class ShadowPiece(Piece):
     def refine(self, worst: float) -> bool:
         """Widen or re-estimate the bound if the `worst` error ratio is above 1.
 
-        The number of shadows is doubled up to a limit, and then ties are broken in other ways.
-        Return whether either was done. If there were too many ties to try, end the case as not
-        checked.
+        Each call does the first of these that is left: run the initial shadows, double the number
+        of shadows up to a limit, or break ties in other ways. Return whether any was done. If there
+        were too many ties to try, end the case as not checked.
         """
         if worst <= 1:
             return False
@@ -213,7 +214,11 @@ class ShadowPiece(Piece):
         self.expected = {name: self._expected(name) for name in self._results}
 
     def _expected(self, name: str) -> Expected:
-        """Return one result's exact values and the error that is allowed in each."""
+        """Return one result's exact values and the error that is allowed in each.
+
+        A selection may give any valid indices, and `topk(sorted=False)` any order. An element that
+        changes with how a tie is broken gets a wider bound.
+        """
         tensor_id, statistics, analysis = (
             self._trace.results[name],
             self._results[name],

@@ -1,7 +1,7 @@
 """Classifies the aten calls, or steps, of a traced reference by how they round.
 
-`replay.py` goes by this when it adds noise to imitate rounding. An op is named without its in-place
-`_`, and a selection is an op that returns indices, such as `topk`.
+`replay.py` uses these classes when it adds noise to imitate rounding. An op is named without its
+in-place `_`, and a selection is an op that returns indices, such as `topk`.
 """
 
 import enum
@@ -43,6 +43,7 @@ _DISCRETE = {
 }
 # These ops are flat on one side of a threshold.
 CLIPS = {"relu", "clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum"}
+# These ops are continuous but for some jumps.
 _JUMPS = {"remainder", "fmod", "frac", "leaky_relu_backward", "hardshrink"}
 PRODUCTS = {"mm", "bmm", "convolution", "convolution_backward"}
 ROW_SUMS = {"sum", "mean", "nansum", "cumsum"}
@@ -51,7 +52,7 @@ _OTHER_SUMS = {
     *("index_add", "scatter_add", "embedding_dense_backward", "_embedding_bag", "trace", "col2im"),
     *("_embedding_bag_forward_only", "_embedding_bag_backward", "unfold_backward", "addbmm"),
 }
-_POOLS = ("avg_pool", "upsample_", "max_pool", "_pad")  # parts of names, backward ops too
+_POOLS = ("avg_pool", "upsample_", "max_pool", "_pad")  # an op with this in its name is a sum
 ADDITIONS = {"add", "sub", "rsub"}
 _EXACT_ON_INTEGERS = {*ADDITIONS, "mul", "mm", "bmm", "sum", "cumsum", "index_add"}
 # An operand's relative error passes through these ops at about the same size.
@@ -72,9 +73,9 @@ class StepKind(enum.Enum):
     DISCRETE = enum.auto()  # gives one of a few values, as floor or a comparison does
     JUMP = enum.auto()  # is continuous but for some jumps, as remainder is
     SUM = enum.auto()  # adds up many terms
-    POINTWISE = enum.auto()
-    RANDOM = enum.auto()
-    OTHER = enum.auto()
+    POINTWISE = enum.auto()  # computes each element on its own, as add or exp does
+    RANDOM = enum.auto()  # draws random numbers
+    OTHER = enum.auto()  # anything else, such as softmax, which is taken to add up many terms
 
 
 def is_float(dtype: torch.dtype) -> bool:
@@ -133,7 +134,7 @@ class TraceAnalysis:
     Attributes:
         kinds: The kind of each step.
         is_double: Whether all floating-point inputs are float64.
-        half_dtype: The narrowest input's dtype if that is a half, bfloat16 for float8, else None.
+        half_dtype: The narrowest input's dtype if it has 16 bits, bfloat16 if 8, and else None.
         inexact_operands: For each step, the operands that an earlier step may have rounded.
     """
 

@@ -1,6 +1,6 @@
 """How far a correct sum may be off, in a reduction, a matrix product, a pooling or a scatter.
 
-A `Step` is one aten call of the PyTorch reference, and `args` are its arguments in float64. The
+A `Step` is one aten call of the reference, and `args` are its arguments in float64. The
 `accumulator` is the dtype in which a kernel adds, and `precision` lists the lower precisions that
 the user has allowed, such as tf32.
 """
@@ -49,7 +49,8 @@ def sum_errors(
     """Return the RMS error of each floating-point result, and None for any other.
 
     The error has a part in proportion to the `magnitudes`, which are the `absolute_sums`, and a
-    part in proportion to the result itself.
+    part in proportion to the result itself. Both grow for a long sum that may be added up serially,
+    for a product on tensor cores or in tf32, and for a half-precision accumulator.
     """
     errors: list[torch.Tensor | None] = []
     roundoff = torch.finfo(accumulator).eps / 2

@@ -86,18 +86,21 @@ class Step:
         return _mapped(convert, self.args), _mapped(convert, self.kwargs)
 
     def with_tensors(
-        self, args: Sequence[Any], kwargs: dict[str, Any], tensor_in: Callable[[int], torch.Tensor]
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        tensor_with_id: Callable[[int], torch.Tensor],
     ) -> tuple[list[Any], dict[str, Any]]:
         """Return the arguments that `map_arguments` gave, with a tensor for each `TensorRef`."""
 
         def fill(leaf: Any) -> Any:
-            return tensor_in(leaf.tensor_id) if type(leaf) is TensorRef else leaf
+            return tensor_with_id(leaf.tensor_id) if type(leaf) is TensorRef else leaf
 
         args = list(args)
         for position in self._positions_of_tensors:
             arg = args[position]
             args[position] = (
-                tensor_in(arg.tensor_id) if type(arg) is TensorRef else _mapped(fill, arg)
+                tensor_with_id(arg.tensor_id) if type(arg) is TensorRef else _mapped(fill, arg)
             )
         return args, _mapped(fill, kwargs) if kwargs else {}
 
@@ -150,7 +153,7 @@ class QuietMode(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False
+        return False  # that is, do not wrap `__torch_dispatch__` in `torch._dynamo.disable`
 
 
 class _SeededOps(QuietMode):
@@ -236,7 +239,10 @@ class _TraceRecorder(QuietMode):
 def record(
     reference: Reference, values: Sequence[torch.Tensor], choose: Chooser | None = None
 ) -> Trace:
-    """Run `reference` once on contiguous copies of `values`, in their dtypes, and trace it."""
+    """Run `reference` once on contiguous copies of `values`, in their dtypes, and trace it.
+
+    `choose`, if given, decides what each `topk` and `sort` picks.
+    """
     recorder = _TraceRecorder(choose)
     trace = recorder.trace
     inputs = [value.clone(memory_format=torch.contiguous_format) for value in values]

@@ -28,6 +28,7 @@ def compare_rates(actual: torch.Tensor, expected: torch.Tensor, event: str) -> C
             (x.sum(summed) if summed else x).reshape(len(x), -1).double()
             for x in (actual, expected)
         )
+        # This is above 1 if the reference's elements move together, so that counts vary more.
         dispersion = max(1.0, 1.5 * float((b.var(0).sum() / independent_variance).nan_to_num(1.0)))
         # The log of the likelihood ratio of two different rates against a common one.
         evidence = _log_likelihood(a, size) + _log_likelihood(b, size)

@@ -1,10 +1,7 @@
 """Results that PyTorch leaves unspecified, and that therefore are never faults.
 
-The noisy replays put extreme values into such elements, so the bound there allows any value.
-
-A replay runs the PyTorch reference's aten calls, each a `Step`, again in float64. One replay is
-exact and the others add noise. Their spread gives the bound, which is the error allowed in each
-element. To "vary" an element is to give it such an extreme value.
+The shadows put extreme values into such elements, so the bound there allows any value. To "vary" an
+element is to give it such a value. A `Step` is one aten call of the reference.
 """
 
 import math

@@ -16,7 +16,10 @@ _LONGEST_S = 600.0  # an autotuner such as Helion's may search for minutes on ev
 
 
 def changing_cases(inputs: OpInputs, start: Case) -> Iterator[Case]:
-    """Yield `start`, and then the same case with other batch sizes and with other lengths."""
+    """Yield `start`, and then the same case with other batch sizes and with other lengths.
+
+    The first of the op's named sizes is taken as the batch size, and the last as the length.
+    """
     yield start
     axes = inputs.size_names(start)
     for axis in dict.fromkeys(axes[:1] + axes[-1:]):
@@ -29,7 +32,8 @@ def changing_cases(inputs: OpInputs, start: Case) -> Iterator[Case]:
 def _host_us(under_test: FunctionUnderTest, calls: Sequence[Callable[[], Any]]) -> list[float]:
     """Make the calls back to back, and return the host's time for each one that does not raise.
 
-    Return no times if the calls take too long, since a part of them could not be compared.
+    Return no times if the calls take too long, since times for only some shapes would not be
+    comparable with another function's.
     """
     times, deadline = [], time.monotonic() + _LONGEST_S
     with contextlib.suppress(ImplementationError), attempt(under_test):
@@ -44,7 +48,7 @@ def _host_us(under_test: FunctionUnderTest, calls: Sequence[Callable[[], Any]]) 
 
 
 def time_changing(under_test: FunctionUnderTest, start: Case) -> dict[str, Any]:
-    """Time calls on changing shapes, and return the results as fields of a latency record.
+    """Time calls on changing shapes, and return the results as fields of the stored timing.
 
     Return no fields if fewer than four calls could be timed. `builds` counts the kernels that were
     compiled or read from a compile cache meanwhile. The process must be a new one, so that it has

@@ -1,6 +1,6 @@
 """Timing a small call inside a CUDA graph, where it costs the host nothing, as in a server.
 
-`figures` are the fields of a case's stored timing, such as `time_us`.
+`figures` are the fields of a case's latency record (its stored timing), such as `time_us`.
 """
 
 import contextlib
@@ -21,13 +21,13 @@ from .clocks import clock_for
 from .rounds import TimedFunction, sample_together
 
 _SMALL_US = 50.0  # a call that takes the GPU no longer than this is small, whatever the host takes
-_CALLS = range(8, 129)  # how many calls one graph may hold
-_CAPTURE_US = 50_000  # the most host time that capturing them should take
+_CALLS_PER_GRAPH = range(8, 129)
+_CAPTURE_US = 50_000  # the most host time that capturing one graph should take
 _MOST_ROUNDS = 9
 
 
 def is_small(figures: Mapping[str, Any]) -> bool:
-    """Return whether the host's part in a call is large enough for a graph to matter."""
+    """Return whether a call is short, or limited by the host, so that a graph would matter."""
     return bool(figures["time_us"] <= max(_SMALL_US, figures["host_us"]))
 
 
@@ -41,7 +41,7 @@ def release_graph_memory() -> None:
     _pool_holder.cache_clear()
 
 
-def _replayed(
+def _as_graph_replay(
     under_test: FunctionUnderTest, gpu: Gpu, timed: TimedFunction, calls: int
 ) -> TimedFunction:
     """Capture `calls` calls of `timed` in one graph, and return a function that replays it.
@@ -51,6 +51,7 @@ def _replayed(
     """
 
     def batch() -> list[Any]:
+        # `capture` first warms up with no capture under way, for which one call is enough.
         turns = range(calls - 1 if gpu.module.is_current_stream_capturing() else 0)
         others = [timed.call(1 + turn % (timed.input_sets - 1)) for turn in turns]
         return [*others, timed.call(0)]  # all are kept, so that no two share an output
@@ -90,14 +91,17 @@ def graph_figures(
         return {"graph_note": "the call waits for the device, so it cannot be captured"}
     host_us = max(figures["host_us"], figures.get("aten_host_us", 0))
     for_cold_cache = math.ceil(4 * gpu.cache_bytes() / max(figures["bytes_moved"], 1))
-    calls = max(_CALLS.start, min(for_cold_cache, _CALLS[-1], int(_CAPTURE_US / host_us)))
+    calls = max(
+        _CALLS_PER_GRAPH.start,
+        min(for_cold_cache, _CALLS_PER_GRAPH[-1], int(_CAPTURE_US / host_us)),
+    )
     try:
-        replays = {"graph_time_us": _replayed(under_test, gpu, timed, calls)}
+        replays = {"graph_time_us": _as_graph_replay(under_test, gpu, timed, calls)}
     except ImplementationError as refused:
         return {"graph_note": f"it cannot be captured: {refused.outcome.faults[0].actual}"[:200]}
     if reference.samples and not reference.synchronises:
         with contextlib.suppress(ImplementationError):
-            replays["aten_graph_time_us"] = _replayed(under_test, gpu, reference, calls)
+            replays["aten_graph_time_us"] = _as_graph_replay(under_test, gpu, reference, calls)
     rounds = itertools.count()
     with attempt(under_test):
         sample_together(

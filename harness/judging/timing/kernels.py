@@ -21,7 +21,7 @@ _SLOW_US = 2000  # a slower call is traced once, and any other three times
 def kernel_figures(
     under_test: FunctionUnderTest, gpu: Gpu, timed: TimedFunction, time_us: float
 ) -> dict[str, object]:
-    """Return the fields `kernels` and `launches` of a latency record.
+    """Return the fields `kernels` and `launches` of a case's stored timing.
 
     `timed` is called again under the profiler, and `time_us` is its measured time for one call.
     With no profiler, only Triton's kernels are seen. They then have no times, and since there may
@@ -45,7 +45,10 @@ def kernel_figures(
 def joined(
     traced: Sequence[LaunchedKernel], compiled: Sequence[LaunchedKernel]
 ) -> list[LaunchedKernel]:
-    """Give each traced launch of a Triton kernel what Triton knows of it, by name and order."""
+    """Return the profiler's `traced` launches, with what Triton knows of those it `compiled`.
+
+    The two lists are matched by the kernel's name, and then by order.
+    """
     by_name = collections.defaultdict[str, collections.deque[LaunchedKernel]](collections.deque)
     for launch in compiled:
         by_name[launch.name].append(launch)

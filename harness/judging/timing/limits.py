@@ -22,7 +22,7 @@ def limit_of(
     """Return the limit and the figures that show it, or None if they show none.
 
     Parameters:
-        figures: The fields of a latency record whose time is trusted.
+        figures: The measurements of a case whose time is trusted.
         copy_gbps: The bandwidth of a large copy. A small one is itself limited by its launch.
         cores: The GPU's number of SMs, if it is known.
     """
@@ -51,7 +51,11 @@ def _host_evidence(figures: Mapping[str, Any]) -> str:
 def _limit_on_gpu(
     figures: Mapping[str, Any], copy_gbps: float, cores: int | None
 ) -> tuple[SpeedLimit, str] | None:
-    """Return the limit and its evidence as `limit_of` does, but ignoring the host's time."""
+    """Return the limit and its evidence as `limit_of` does, but ignoring the host's time.
+
+    The first that applies counts: matrix products near their peak rate, memory near its bandwidth,
+    launches that do almost nothing, or a main kernel that fills at most half of the SMs.
+    """
     time_us, flags = figures["time_us"], figures["flags"]
     kernels, launches = figures.get("kernels", ()), figures.get("launches")
     of_bandwidth = figures["gbps"] / copy_gbps if copy_gbps else 0.0

@@ -1,7 +1,6 @@
 """Timing one case: each implementation beside the reference and a copy, judged before and after.
 
-To judge a function is to check its results against the reference's. `figures` are the measurements
-that go into the case's stored timing, such as `time_us`.
+`figures` are the fields of the case's latency record (its stored timing), such as `time_us`.
 """
 
 import contextlib
@@ -48,7 +47,7 @@ _MOST_SETS = 256  # the most copies of the inputs to rotate over
 # The GPU memory, for each input element, that it takes to keep two reference results with their
 # error bounds, and some to spare.
 _KEPT_BYTES_PER_ELEMENT = 160
-_SHARERS = 8  # this many processes, one for each implementation, must fit in the GPU's memory
+_SHARING_PROCESSES = 8  # this many, one for each implementation, must fit in the GPU's memory
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ def prepare_shared_case(under_test: FunctionUnderTest, case: Case) -> PreparedCa
 def release_if_crowded(under_test: FunctionUnderTest, case: Case) -> None:
     """Free cached GPU memory after a case so large that other processes may run out of it."""
     kept_bytes = under_test.spec.inputs.elements(case) * _KEPT_BYTES_PER_ELEMENT
-    if kept_bytes * _SHARERS > under_test.adapter.free_bytes():
+    if kept_bytes * _SHARING_PROCESSES > under_test.adapter.free_bytes():
         release_graph_memory()
         under_test.adapter.release_memory()
 
@@ -175,7 +174,9 @@ def _time_together(
 ) -> dict[str, Timing]:
     """Time the functions that have passed, beside the reference and a plain copy.
 
-    `before` holds their verdicts, which stand unless the timed calls show a fault.
+    `before` holds their verdicts, which stand unless the timed calls show a fault. A time with a
+    `DISCREDITING` flag, or from the interpreter, gets no bandwidth or speedup. `vote` and `kept`
+    are as in `time_case`.
     """
     adapter, clock = prepared.adapter, clock_for(prepared.adapter)
     sets, cold = input_sets(prepared)
@@ -336,11 +337,12 @@ def _flags(
     `cached` says that the function returned an old result for new values. `cold` says that the sets
     of inputs were enough to keep the L2 cache cold.
     """
-    # Waiting for an idle device takes time too, which the reference's samples show.
+    # `hidden_s` is how long the device went on working after a batch's last event, as work on
+    # another stream does. Waiting for an idle device takes time too, as the reference shows.
     idle_s = statistics.median([sample.hidden_s for sample in reference.samples] or [0.0])
     hidden_s = statistics.median(sample.hidden_s for sample in timed.samples) - idle_s
     batch_s = figures["time_us"] * timed.batch_size / 1e6
-    raised = {
+    applies = {
         Flag.CACHED: cached,
         Flag.SYNCHRONISES: timed.synchronises,
         Flag.WARM_CACHE: not cold,
@@ -348,5 +350,5 @@ def _flags(
     }
     if isinstance(under_test.adapter, Gpu) and cold:
         ceiling = bandwidth_of(under_test.adapter).ceiling_gbps
-        raised[Flag.BEATS_MEMORY] = figures["bytes_moved"] / figures["time_us"] / 1e3 > ceiling > 0
-    return [flag for flag, is_raised in raised.items() if is_raised]
+        applies[Flag.BEATS_MEMORY] = figures["bytes_moved"] / figures["time_us"] / 1e3 > ceiling > 0
+    return [flag for flag, is_set in applies.items() if is_set]

@@ -1,8 +1,9 @@
-"""Tuning the built-in ops: all candidate tiles are timed briefly, and the best few in full.
+"""Tuning the built-in ops: all candidate configs are timed briefly, and the best few in full.
 
-A tile is one entry of the device's tuning table: a choice of tile sizes, warps and so on. A plan is
-the launch configuration that a tile gives for one case. `tuning` is the module `ops.tuning`, whose
-`TileTrial(i)` makes calls use candidate `i`, and collects every candidate's plan.
+A config is one entry of the device's tuning table: tile sizes, warps and so on, as in a
+`triton.Config`. Names that are shared with `tuning`, the module `ops.tuning`, call it a tile. A
+plan is what a config launches for one case. `tuning.TileTrial(i)` makes calls use candidate `i`,
+and collects every candidate's plan.
 """
 
 import contextlib
@@ -24,8 +25,8 @@ from .clocks import clock_for
 from .measure import input_sets, prepare_shared_case, timed_function_of
 from .rounds import sample_together
 
-Fields = tuple[Any, ...]  # a tile, as the tuple of its settings
-Times = dict[Fields, float | None]  # microseconds by tile; None if it is wrong or refused
+Fields = tuple[Any, ...]  # a config, as the tuple of its settings
+Times = dict[Fields, float | None]  # microseconds by config; None if it is wrong or refused
 
 _BRIEF_ROUNDS = 3
 _MOST_ROUNDS = 15  # for a finalist
@@ -33,7 +34,7 @@ _MOST_ROUNDS = 15  # for a finalist
 
 @dataclass(frozen=True)
 class TileTimes:
-    """The times of all the tiles for one case. The tile that is in use now comes first."""
+    """The times of all the configs for one case. The config that is in use now comes first."""
 
     plans: dict[Fields, dict[str, Any]]
     brief: Times  # rough times, of results that were not checked
@@ -41,12 +42,12 @@ class TileTimes:
 
 
 class Candidates:
-    """The tiles that may serve one case, each as a version of the function that uses that tile.
+    """The configs that may serve one case, each as a version of the function that uses that config.
 
     Attributes:
-        first: The trial of the tile that is in use now. It holds the candidates' plans, the tuning
-            table's path, and the `kind` of shape, which is the key into that table.
-        by_tile: The function under test for each tile, of which there are at most `most`.
+        first: The trial of the config that is in use now. It holds the candidates' plans, the
+            tuning table's path, and the `kind` of shape, which is the key into that table.
+        by_config: The function under test for each config, of which there are at most `most`.
     """
 
     def __init__(
@@ -56,13 +57,13 @@ class Candidates:
         self.first = tuning.TileTrial(0, most)
         if not too_large(under_test, case):
             self._dry_run([self._under_test_with(self.first)], compiles=False)
-        self.by_tile = {
-            tile: self._under_test_with(tuning.TileTrial(index, most))
-            for index, tile in enumerate(self.first.plans)
+        self.by_config = {
+            config: self._under_test_with(tuning.TileTrial(index, most))
+            for index, config in enumerate(self.first.plans)
         }
 
     def _under_test_with(self, trial: Any) -> FunctionUnderTest:
-        """Return the function under test, made to use the tile that `trial` chooses."""
+        """Return the function under test, made to use the config that `trial` chooses."""
 
         def function(*args: Any, **kwargs: Any) -> Any:
             with self._tuning.trying(trial):
@@ -84,35 +85,37 @@ class Candidates:
                 _runs(version, prepared, tensors)
 
     def compile(self) -> None:
-        """Fill Triton's cache for every tile. Another process may time kernels meanwhile."""
-        self._dry_run(self.by_tile.values(), compiles=True)
+        """Fill Triton's cache for every config. Another process may time kernels meanwhile."""
+        self._dry_run(self.by_config.values(), compiles=True)
 
     def brief_times(self) -> Times:
-        """Return a rough time for each tile, without checking its results."""
+        """Return a rough time for each config, without checking its results."""
         prepared = self._under_test.prepared(self.case)
-        times = self._median_times(prepared, self.by_tile, _BRIEF_ROUNDS) if self.by_tile else {}
+        times = (
+            self._median_times(prepared, self.by_config, _BRIEF_ROUNDS) if self.by_config else {}
+        )
         return dict.fromkeys(self.first.plans) | times
 
-    def judged_times(self, tiles: Sequence[Fields]) -> Times:
-        """Check these tiles, and time the correct ones with more samples. The others get None."""
+    def judged_times(self, configs: Sequence[Fields]) -> Times:
+        """Check these configs, and time the correct ones with more samples. The others get None."""
         prepared = prepare_shared_case(self._under_test, self.case)
 
-        def is_correct(tile: Fields) -> bool:
-            version = dataclasses.replace(self.by_tile[tile], shared=prepared)
+        def is_correct(config: Fields) -> bool:
+            version = dataclasses.replace(self.by_config[config], shared=prepared)
             return judge(version, self.case).status == Status.PASS
 
-        correct = [tile for tile in tiles if tile in self.by_tile and is_correct(tile)]
-        return dict.fromkeys(tiles) | self._median_times(prepared, correct, _MOST_ROUNDS)
+        correct = [config for config in configs if config in self.by_config and is_correct(config)]
+        return dict.fromkeys(configs) | self._median_times(prepared, correct, _MOST_ROUNDS)
 
     def _median_times(
-        self, prepared: PreparedCase, tiles: Iterable[Fields], most_rounds: int
+        self, prepared: PreparedCase, configs: Iterable[Fields], most_rounds: int
     ) -> Times:
-        """Return the median time of each of these tiles that runs, sampled in shared rounds."""
+        """Return the median time of each of these configs that runs, sampled in shared rounds."""
         sets, rounds = input_sets(prepared)[0], itertools.count()
         timed = {
-            tile: timed_function_of(prepared, self.by_tile[tile].function, sets)
-            for tile in tiles
-            if _runs(self.by_tile[tile], prepared, sets[0])
+            config: timed_function_of(prepared, self.by_config[config].function, sets)
+            for config in configs
+            if _runs(self.by_config[config], prepared, sets[0])
         }
         if timed:
             with attempt(self._under_test):
@@ -122,8 +125,8 @@ class Candidates:
                     prepared.adapter,
                     lambda wanted: wanted and next(rounds) < most_rounds,
                 )
-        sampled = {tile: function.per_call_us("device_s") for tile, function in timed.items()}
-        return {tile: statistics.median(times) for tile, times in sampled.items() if times}
+        sampled = {config: function.per_call_us("device_s") for config, function in timed.items()}
+        return {config: statistics.median(times) for config, times in sampled.items() if times}
 
 
 def _runs(version: FunctionUnderTest, prepared: PreparedCase, tensors: Sequence[Any]) -> bool:
@@ -135,23 +138,23 @@ def _runs(version: FunctionUnderTest, prepared: PreparedCase, tensors: Sequence[
 
 
 def try_plans(cases: Sequence[Candidates], tuning: Any) -> list[TileTimes]:
-    """Return the tiles' times on each of `cases`, which share one entry of the tuning table.
+    """Return the configs' times on each of `cases`, which share one entry of the tuning table.
 
-    The finalists are the current tile and those that rival it in the brief timing. With no rival,
-    the brief time stands. If no finalist is correct in every case, all tiles are timed in full. The
-    list is empty if these calls have no tiles to tune.
+    The finalists are the current config and those that rival it in the brief timing. With no rival,
+    the brief time stands. If no finalist is correct in every case, all configs are timed in full.
+    The list is empty if these calls have no configs to tune.
     """
     kind, table = cases[0].first.kind, cases[0].first.table
-    if not kind:  # it has no tiles
+    if not kind:  # it has no configs
         return []
     brief = [case.brief_times() for case in cases]
     finalists = tuning.finalists(table, kind, brief)
     if len(finalists) > 1:
         judged = [case.judged_times(finalists) for case in cases]
     else:
-        judged = [{tile: times.get(tile) for tile in finalists} for times in brief]
-    if not any(all(times[tile] for times in judged) for tile in finalists):
-        runnable = [tile for tile, time_us in brief[0].items() if time_us]
+        judged = [{config: times.get(config) for config in finalists} for times in brief]
+    if not any(all(times[config] for times in judged) for config in finalists):
+        runnable = [config for config, time_us in brief[0].items() if time_us]
         judged = [case.judged_times(runnable or finalists) for case in cases]
     return [
         TileTimes(case.first.plans, *times)

@@ -27,6 +27,7 @@ class TimedCalls:
 
     Attributes:
         under_test: The function under test, with its op and device.
+        function, reference: Its timed calls and the reference's, with their samples.
         figures: The fields of its latency record so far.
         faults_of: Checks a function's results on the timed inputs. It is None unless the call is
             short enough to be timed in a CUDA graph too.

@@ -20,7 +20,7 @@ from .intervals import is_tight
 _TOLERANCE = 0.01  # an interval is tight if it lies within this share of its median
 _BATCH_S = 1e-3  # how many seconds a batch should take on the device
 _MOST_BATCH_CALLS = 100  # more could fill the launch queue while the clock stalls the stream
-# Seconds of sampling for each function; the least rounds are run even if they take longer.
+# Seconds of sampling for each function. The minimum number of rounds runs even if it takes longer.
 _BUDGET_S = 0.4
 _LEAST_GPU_ROUNDS = 7
 _LEAST_INTERPRETER_ROUNDS = 3
@@ -65,7 +65,10 @@ class TimedFunction:
 
 
 def _calibrate(timed: TimedFunction, clock: Clock) -> None:
-    """Fill the allocator's cache, size the batch, and see whether the call waits for the device."""
+    """Fill the allocator's cache, size the batch, and see whether the call waits for the device.
+
+    A call is taken to wait if its batch is starved even when the clock allows the host ample time.
+    """
     timed.batch_size = timed.input_sets + 1
     timed.batch()
     timed.batch_size = 2
