@@ -1,9 +1,6 @@
-"""Guarding memory: bands of known bytes around every tensor, and poison in new allocations.
+"""Guarding memory: bands of known bytes around every tensor, and poison in new allocations."""
 
-Poison is a byte pattern, such as NaN, that shows in a result if a kernel reads memory that it
-should not, or leaves its output unwritten.
-"""
-
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,12 +14,14 @@ from ...devices.triton_internals.precisions import PrecisionLog
 from ...inputs.bits import holds
 from ...inputs.layouts import Placement
 from ...model.faults import HALF_ACCUMULATOR, Fault, Kind, harness_work
+from ...model.foreign_messages import is_unresizable_out
 from ..oracles.steps import UNWRITTEN
-from .kernel_writes import KernelWrites, is_dense
+from .kernel_writes import KernelWrites, is_dense, written_tensors
 
 _BAND_BYTES = 2**14  # a multiple of every allocator's alignment
 _KEPT_BYTES = 2**30  # beyond this many bytes, older allocations are checked and released
 _ALWAYS_KEPT = 4  # this many of the first allocations, which are usually the results, are kept
+# These ops allocate a tensor and fill it with a number. Their results get bands, but no poison.
 _FILL_VALUES = {
     "zeros": 0,
     "zeros_like": 0,
@@ -33,7 +32,7 @@ _FILL_VALUES = {
 }
 _TORCH_NAMESPACES = ("aten", "prims", "prim", "profiler", "inductor")
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
-_ADDITIONS_IN_A_SUM = 8  # this many aten additions in half precision are a running sum
+_ADDITIONS_IN_A_SUM = 8  # this many half-precision additions count as a half-precision accumulator
 _UNIFORM_SAMPLERS = {"rand", "rand_like", "uniform_"}
 # An implementation that dispatches one of these has aten do some of its arithmetic.
 _ARITHMETIC_OPS = _UNIFORM_SAMPLERS | {
@@ -41,6 +40,8 @@ _ARITHMETIC_OPS = _UNIFORM_SAMPLERS | {
     *("prod", "cumprod", "exponential_", "exponential", "exp", "exp_", "log", "log_", "log1p"),
     *("sum", "cumsum", "mean", "amax", "max", "mm", "bmm", "addmm", "convolution", "topk", "sort"),
 }
+# The storages that `Allocations` has handed out. An implementation may keep one for later calls.
+_GUARDED_STORAGES = weakref.WeakSet[torch.UntypedStorage]()
 
 
 @dataclass(frozen=True)
@@ -135,13 +136,34 @@ def custom_op_key(func: Any, args: Any, device: torch.device) -> Any:
     return torch._C._dispatch_key_parse(name)
 
 
+def _run_allowing_growth(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an aten op. If it must enlarge a guarded allocation, move that tensor to plain memory.
+
+    `resize_` and `out=` can enlarge what `torch.empty` gives, but not a tensor between guard bands.
+    """
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        written = written_tensors(func, args, kwargs)
+        guarded = [x for x in written if x.untyped_storage() in _GUARDED_STORAGES]
+        if not (guarded and is_unresizable_out(error)):
+            raise
+    for x in guarded:
+        # The op that failed may already have given the tensor its larger shape.
+        needed = Placement(tuple(x.shape), x.stride(), int(x.storage_offset())).span * x.itemsize
+        storage = x.untyped_storage().clone()
+        storage.resize_(max(needed, storage.nbytes()))
+        x.set_(storage, x.storage_offset(), x.shape, x.stride())
+    return func(*args, **kwargs)
+
+
 class Allocations(TorchDispatchMode):
-    """A mode that guards and poisons each new tensor, and records which aten ops compute.
+    """A mode that guards and poisons each new tensor, and notes which aten ops do arithmetic.
 
     Parameters:
         device: Only tensors on this device are guarded.
         byte: The poison for new tensors.
-        computing_ops: The names of further aten ops that count as computing.
+        computing_ops: The names of aten ops that count as arithmetic, besides `_ARITHMETIC_OPS`.
         before_op: Is called with each aten op and its arguments, before the op runs.
     """
 
@@ -175,13 +197,13 @@ class Allocations(TorchDispatchMode):
         return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run and record an op, moving any tensor that it merely allocates to guarded memory."""
+        """Run an op. If it only allocates, as `empty` and `zeros` do, return a guarded tensor."""
         if key := custom_op_key(func, args, self._device):
             with self:  # what an op of `torch.library` allocates is guarded too
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         self._before_op(func, args)
         self.kernel_writes.before_op(func, args, kwargs or {})
-        name, result = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
+        name, result = func.overloadpacket.__name__, _run_allowing_growth(func, args, kwargs or {})
         if hasattr(result, "fake_mode"):  # `torch.compile` is tracing
             return result
         if name in self._computing and func.namespace == "aten":
@@ -191,7 +213,7 @@ class Allocations(TorchDispatchMode):
             if self._additions_in_half == _ADDITIONS_IN_A_SUM:
                 PrecisionLog.current.seen.add(HALF_ACCUMULATOR)
         if name in _UNIFORM_SAMPLERS and result.numel() and ForcedDraws.current.take():
-            result[(0,) * result.dim()] = 0.0
+            result[(0,) * result.dim()] = 0.0  # this case forces some draws to their extremes
         if name not in UNWRITTEN and name not in _FILL_VALUES:
             self.kernel_writes.after_op(name, result)
             return result
@@ -203,6 +225,7 @@ class Allocations(TorchDispatchMode):
         self._release_old_allocations()
         with harness_work("guard a new tensor"):
             self._guarded.append(guarded := Guarded(placement, dtype, device, self._byte))
+        _GUARDED_STORAGES.add(guarded.tensor.untyped_storage())
         if name in _FILL_VALUES:
             guarded.fill = _FILL_VALUES[name]
             guarded.view().fill_(guarded.fill)
@@ -210,6 +233,7 @@ class Allocations(TorchDispatchMode):
         return guarded.tensor
 
     def _release_old_allocations(self) -> None:
+        """Check the bands of the oldest tensors and drop them, down to `_KEPT_BYTES`."""
         while sum(kept.memory.numel() for kept in self._guarded[_ALWAYS_KEPT:]) > _KEPT_BYTES:
             oldest = self._guarded.pop(_ALWAYS_KEPT)
             self._saw_stray_write |= not oldest.bands_are_intact()
