@@ -50,6 +50,26 @@ def test_a_pass_needs_a_compared_case_in_each_group(outcomes, expected):
     assert missed(outcomes) == expected
 
 
+@pytest.mark.parametrize(
+    ("obstacle", "advice"),
+    [(Obstacle.BUDGET, "Raise --budget"), (Obstacle.MEMORY, "Free some memory")],
+)
+@pytest.mark.parametrize(
+    ("impl", "case", "settings"),
+    [
+        ("mine", Case("double", (5,), names=("N",)), "`sizes=` or `supports`"),
+        ("mine", Case("prod", (5,), names=("N",)), "`sizes=` or `supports`"),
+        ("mine", SMALL, "`supports`"),
+        ("mine", Case("aten::abs", (5,)), "`supports`"),
+        ("ops", SMALL, ""),
+    ],
+)
+def test_the_advice_names_only_settings_that_the_op_has(obstacle, advice, impl, case, settings):
+    record = Record.of("accuracy", impl, case, "emulated", skipped(obstacle, "no more"))
+    (gap,) = gaps_in([record], Settings())
+    assert gap.advice == (f"{advice}, or limit the sizes with {settings}" if settings else advice)
+
+
 def test_the_built_in_ops_are_those_that_have_specs():
     assert set(BUILT_IN_OPS) == set(BUILT_IN_SPECS)
 

@@ -18,19 +18,20 @@ from ...model.case import ATEN
 from ...model.faults import Flag, Obstacle, Status
 from ...model.groups import Group, groups_of
 from ...model.record import Evidence, Measure, Record
-from ...model.settings import Settings
+from ...model.settings import BUILT_IN_OPS, DEFAULT_IMPL, Settings
 
 # The obstacles that can make a verdict inconclusive, and how to get past each.
 _ADVICE = {
-    Obstacle.BUDGET: "Raise --budget, or limit the sizes with `sizes=` or `supports`",
+    Obstacle.BUDGET: "Raise --budget",
     Obstacle.HANGS: "Fix the hang, or raise --timeout",
-    Obstacle.MEMORY: "Free some memory, or limit the sizes with `sizes=` or `supports`",
+    Obstacle.MEMORY: "Free some memory",
     Obstacle.NOT_EMULATED: "Check it on a GPU",
     Obstacle.NO_SINGLE_ANSWER: "Give the op sizes, dtypes or values that have one right answer",
     Obstacle.HARNESS: "Simplify the reference, or leave those cases out of the op",
     Obstacle.NOT_RUN: "Run the baseline's cases there with `harness check --cases RUN`",
 }
 _NEEDS_A_GPU = (Obstacle.NO_GPU, Obstacle.TOO_MANY_PROGRAMS)
+_EASED_BY_SMALLER_SIZES = (Obstacle.BUDGET, Obstacle.MEMORY)
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,30 @@ def gaps_in(records: Sequence[Record], settings: Settings) -> list[Gap]:
             causes = collections.Counter((_why_uncompared(r), r.obstacle) for r in uncompared)
             (reason, obstacle), _ = causes.most_common(1)[0]
             groups = tuple(group.name for group in missed)
-            gaps.append(Gap(impl, op, groups, reason, _advice_for(obstacle)))
+            gaps.append(Gap(impl, op, groups, reason, _advice_for(obstacle, uncompared[0])))
     return gaps
 
 
-def _advice_for(obstacle: Obstacle | None) -> str:
+def _advice_for(obstacle: Obstacle | None, record: Record) -> str:
+    """Return what the user can do to get past an obstacle in this record's op, or ""."""
     if obstacle in _NEEDS_A_GPU:
         return "Check it on a GPU"
-    return _ADVICE.get(obstacle, "") if obstacle else ""
+    advice = _ADVICE.get(obstacle, "") if obstacle else ""
+    if obstacle in _EASED_BY_SMALLER_SIZES and (settings := _settings_that_limit_sizes(record)):
+        return f"{advice}, or limit the sizes with {settings}"
+    return advice
+
+
+def _settings_that_limit_sizes(record: Record) -> str:
+    """Name the settings with which the user can limit the sizes of this record's op, if any.
+
+    `sizes=` is an argument of the user's spec, and `supports` describes the user's implementation.
+    """
+    # A spec of the user's may take a built-in op's name. Its cases then have named sizes.
+    is_built_in = record.op in BUILT_IN_OPS and not (record.case or {}).get("names")
+    if not (is_built_in or record.op.startswith(ATEN)):
+        return "`sizes=` or `supports`"
+    return "" if record.impl == DEFAULT_IMPL else "`supports`"
 
 
 def _missed_groups(records: Sequence[Record]) -> Iterator[tuple[Group, list[Record]]]:
