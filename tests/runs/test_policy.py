@@ -5,6 +5,10 @@ import shutil
 import pytest
 
 from conftest import KERNELS, kinds_of
+from harness.model.case import Case
+from harness.model.faults import Outcome, Status, failed
+from harness.model.record import Record
+from harness.runs.planning.known_failures import entries_of
 
 QUICK = ("--profile", "quick", "--op", "log_softmax", "--dtype", "float32")
 FAULTY = KERNELS / "faulty_torch.py"
@@ -35,6 +39,18 @@ def test_known_failures_do_not_gate_and_fixed_ones_are_reported(project):
     assert list(answer["known_failures"]) == ["no empty input yet"]
     assert answer["now_passing"] == ["log_softmax hang (long gone)"]
     assert project.check(FAULTY, "--shape", "0x4", "--dtype", "float16")["exit_status"] == 1
+
+
+@pytest.mark.parametrize(("written", "kept"), [({}, {}), ({"dtype": "fp16"}, {"dtype": "float16"})])
+def test_a_rewritten_known_failure_keeps_its_reason_until_it_passes(written, kept):
+    entry = {"op": "prod", "kind": "wrong_value", "reason": "mine"}
+
+    def entries_after(outcome):
+        record = Record.of("accuracy", "mine", Case("prod", (5,), "float16"), "emulated", outcome)
+        return entries_of([record], [entry | written])
+
+    assert entries_after(failed("wrong_value", "0")) == [entry | kept]
+    assert entries_after(Outcome(Status.PASS)) == []
 
 
 def test_a_scaled_bound_is_named_in_every_report(project):

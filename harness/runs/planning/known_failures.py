@@ -10,6 +10,7 @@ import yaml
 from ...model.errors import HarnessError
 from ...model.faults import JUDGED
 from ...model.record import Record
+from ...project.config import dtype_named
 from ...project.textfiles import read_text
 
 _MAX_BYTES = 4 * 2**20
@@ -30,20 +31,25 @@ def entries_of(
 ) -> list[dict[str, Any]]:
     """Return an entry for each op, kind of fault and dtype that fails in `records`.
 
-    An `earlier` entry stays, with its reason, if it still fails or if no record judges it.
+    An `earlier` entry stays, with its reason, if it still fails or if no record judges it. One with
+    no dtype stands for every dtype, so no entry is added for the faults that it covers.
     """
     judged = set()
-    reasons: dict[tuple[str, ...], str] = {}
+    failing: dict[tuple[str, str, str], str] = {}  # a reason, by op, kind and dtype
     for record in records:
         if record.status in JUDGED:
             judged |= {(record.op, record.dtype), (record.op, "")}
         for fault in record.failures:
             reason = f"it gave {fault.actual[:120]}"
-            reasons.setdefault((record.op, str(fault.kind), record.dtype), reason)
+            failing.setdefault((record.op, str(fault.kind), record.dtype), reason)
+    still_failing = {*failing, *((op, kind, "") for op, kind, _ in failing)}
+    kept = {}
     for entry in earlier:
-        op, kind, dtype = (str(entry.get(name, "")) for name in ("op", "kind", "dtype"))
-        if (op, kind, dtype) in reasons or (op, dtype) not in judged:
-            reasons[op, kind, dtype] = entry.get("reason", "")
+        op, kind = str(entry.get("op", "")), str(entry.get("kind", ""))
+        dtype = dtype_named(entry["dtype"]) if entry.get("dtype") else ""
+        if (op, kind, dtype) in still_failing or (op, dtype) not in judged:
+            kept[op, kind, dtype] = entry.get("reason", "")
+    reasons = {key: reason for key, reason in failing.items() if (*key[:2], "") not in kept} | kept
     return [
         {"op": op, "kind": kind, **({"dtype": dtype} if dtype else {}), "reason": reason}
         for (op, kind, dtype), reason in sorted(reasons.items())
