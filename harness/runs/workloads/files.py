@@ -207,7 +207,8 @@ def _yaml_errors(opened: Sequence[Any] = ()) -> Iterator[None]:
         mark = error.context_mark if "quoted" in (error.context or "") else error.problem_mark
         message = " ".join(filter(None, [error.problem, error.context]))
         raise RowError(mark.line + 1 if mark else 1, message) from error
-    except (yaml.YAMLError, RecursionError) as error:
+    # A tag that does not fit its value, as in `!!bool x`, raises one of the last two.
+    except (yaml.YAMLError, RecursionError, KeyError, ValueError) as error:
         raise RowError(1, f"it is no YAML that can be read: {error}") from error
 
 
@@ -264,6 +265,8 @@ def _entry_rows(line: int, entry: Any, given: dict[str, Any]) -> Iterator[Row]:
     )
     if is_list and not shapes:
         raise RowError(line, "the list of shapes is empty")
+    if dtypes == []:
+        raise RowError(line, "the list of dtypes is empty")
     if is_list and len(shapes) > 1 and all(isinstance(n, str) and n.isdigit() for n in shapes):
         raise RowError(line, "a list of plain numbers is ambiguous: write each shape as a list")
     for shape_line, shape in (
