@@ -103,6 +103,7 @@ def test_doubtful_figures_are_flagged_and_lose_their_speedup(tmp_path):
         (published("hopper", 0, -1), None, "at prod_dim_int: -1 is no time or speedup"),
         (raw_with(latency="0,5"), "cuda", r"float16, \[\[64, 32\]\]: '0,5' is no time"),
         (RAW, "Ascnd", "no vendor 'ascnd'"),
+        (published("hopper", float("inf"), 1.5), None, "infinity"),
     ],
 )
 def test_a_bad_file_is_refused_and_stores_nothing(tmp_path, content, vendor, words):

@@ -43,6 +43,14 @@ _ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 _TENSORS_MOVED = {"log_softmax": 2, "safe_softmax": 2, "log_softmax_backward": 3}
 _MAX_SPEEDUP = 100  # more is not credible, since aten and the kernel pass over the same tensor
 _MAX_GBPS = 10_000  # beyond any GPU's memory
+_MALFORMED_DATA_ERRORS = (
+    KeyError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    SyntaxError,
+    OverflowError,
+)
 
 
 @functools.cache
@@ -279,7 +287,7 @@ def _naming_the_entry(file: Path, importer: _Importer) -> Iterator[None]:
     """Turn an error from malformed data into a HarnessError that names the file and the entry."""
     try:
         yield
-    except (KeyError, TypeError, ValueError, AttributeError, SyntaxError, HarnessError) as error:
+    except (*_MALFORMED_DATA_ERRORS, HarnessError) as error:
         cause = f"an entry lacks the key {error}" if isinstance(error, KeyError) else str(error)
         place = f"{file}, at {importer.where[:200]}" if importer.where else file
         raise HarnessError(f"{place}: {cause}") from error
