@@ -3,9 +3,12 @@
 import shutil
 
 import pytest
+import torch
 
+import harness
 from conftest import KERNELS, kinds_of
 from harness.model.case import Case
+from harness.model.errors import HarnessError
 from harness.model.faults import Outcome, Status, failed
 from harness.model.record import Record
 from harness.runs.planning.known_failures import entries_of
@@ -51,6 +54,12 @@ def test_a_rewritten_known_failure_keeps_its_reason_until_it_passes(written, kep
 
     assert entries_after(failed("wrong_value", "0")) == [entry | kept]
     assert entries_after(Outcome(Status.PASS)) == []
+
+
+def test_the_api_refuses_supports_that_is_no_dict(project, monkeypatch):
+    monkeypatch.setitem(globals(), "SUPPORTS", ["float16"])
+    with pytest.raises(HarnessError, match="must be a dict"):
+        harness.assert_matches(lambda x: x * 2, lambda x: x + x, torch.ones(4))
 
 
 def test_a_scaled_bound_is_named_in_every_report(project):

@@ -19,6 +19,7 @@ from ...judging.oracles.oracle import Tolerance
 from ...judging.spec import Spec
 from ...judging.timing.measure import Timing, time_case
 from ...model.case import Case
+from ...model.errors import HarnessError
 from ...model.faults import Outcome
 from ...model.record import Evidence, Measure, Record
 from ...model.settings import Settings
@@ -81,8 +82,13 @@ class Declarations:
         self.module = sys.modules.get(getattr(function, "__module__", None) or "")
         self.settings = _settings_for(spec.name, settings)
         self.policy, self._spec = Policy(self.settings, [spec.name]), spec
-        declared = _entries_for(spec.name, getattr(self.module, "SUPPORTS", {}))
-        self._support = parse_supports(declared | self.settings.supports, [spec.name])[spec.name]
+        declared = getattr(self.module, "SUPPORTS", {})
+        if not isinstance(declared, Mapping):
+            raise HarnessError(
+                f"SUPPORTS of {function.__module__} must be a dict, not {declared!r}"
+            )
+        declared = _entries_for(spec.name, declared) | self.settings.supports
+        self._support = parse_supports(declared, [spec.name])[spec.name]
 
     def tolerance(self, case: Case) -> Tolerance:
         return self.policy.tolerance(self._support, case)
