@@ -95,7 +95,7 @@ class Run:
 
     @property
     def has_users_cases(self) -> bool:
-        """Whether the user gave its cases, and no profile (`quick`, `default`, `long`) did."""
+        """Whether the user chose its cases, as with `--shape`, so that they are no profile's."""
         return self.settings.has_users_cases or self.header.command in ("api", "bisect")
 
     @property
@@ -154,7 +154,10 @@ class Run:
         return records, damage
 
     def _missing_records(self, records: list[Record]) -> list[str]:
-        """Describe the records that the header promises and the file lacks, if there are any."""
+        """Describe the records that the header lists and the file lacks, if there are any.
+
+        A header with no count of records is compared by its list of ops.
+        """
         if self.header.records is not None:
             if len(records) < self.header.records:
                 return [f"it has {len(records):,} of its {self.header.records:,} records"]
@@ -218,11 +221,12 @@ def captured_folder(store: Path, name: str) -> Path | None:
             return Path(name).resolve()
         if not name or Path(name).is_file() or not (run := find_run(store, name)):
             return None
-        if run.header.program:
+        if run.header.program:  # it is the run of `harness check -- COMMAND`
             if not (run.folder / CAPTURED_FOLDER).is_dir():
                 raise HarnessError(f"{run.folder} has lost its folder `{CAPTURED_FOLDER}`")
             return (run.folder / CAPTURED_FOLDER).resolve()
-        # A run's id is its folder's name, so a replay is still found once both have been copied.
+        # Go on to the run that this one replayed. If its path is gone, as after the store was
+        # copied, look for it by its id, which is its folder's name.
         name = run.settings.cases
         name = name if not name or Path(name).exists() else Path(name).name
     return None
@@ -282,6 +286,7 @@ class RunWriter:
             pass
         self._file.seek(0)
         self._file.truncate(self._file.read().rfind(b"\n") + 1)  # a line that was cut short
+        # Errors are left out, so that a resumed run tries those cases again.
         self.records = [record for record in run.records([]) if record.status != Status.ERROR]
         self.update()
 
@@ -317,7 +322,6 @@ class RunWriter:
             (r.impl, r.measure, r.op) for r in self.records if r.status != Status.NOT_PROVIDED
         )
         for impl, measure, op in dict.fromkeys(present):
-            # A confirmation only repeats a timing.
-            if measure != Measure.CONFIRMATION:
+            if measure != Measure.CONFIRMATION:  # that is only a second timing of a case
                 ops.setdefault(impl, {}).setdefault(measure, []).append(op)
         self.update(complete=complete, ops=ops, records=len(self.records))

@@ -52,7 +52,10 @@ def upgrade_records(records: list[Record], version: int) -> list[Record]:
 
 
 def _split_error(kind: str, text: str) -> tuple[str, dict[str, str]]:
-    """Return an old fault's message without its launch, and the fields that its text implies."""
+    """Split the text of an old fault into its message and the fields that are now stored apart.
+
+    Those are `pattern` and, where they apply, `launch` (a kernel launch in words) and `exception`.
+    """
     message, _, launch = text.partition("; the launch is ")
     fields = {"pattern": pattern_of(message)}
     if launch:

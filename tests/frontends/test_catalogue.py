@@ -276,7 +276,7 @@ def test_an_audit_that_is_interrupted_keeps_its_findings_and_resumes_as_briefly(
     explain, briefly = Explainer._findings, []
 
     def interrupted_once(explainer, *args):
-        briefly.append(explainer._saves_time)
+        briefly.append(explainer._is_hurried)
         if len(briefly) == 4:
             raise KeyboardInterrupt
         return explain(explainer, *args)

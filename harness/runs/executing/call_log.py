@@ -30,14 +30,14 @@ class CallLog:
         # For each failing case, its worker's log and the length that the log then had.
         self._at_failure: dict[Case, tuple[list[Case], int]] = {}
 
-    def add(self, worker: object, case: Case, outcome: Outcome, huge: bool) -> None:
-        """Log a case that `worker` has run. A `huge` case is left out of the calls to repeat."""
+    def add(self, worker: object, case: Case, outcome: Outcome, is_repeatable: bool) -> None:
+        """Log a case that `worker` has run. Only if it `is_repeatable` may a script repeat it."""
         log = self._by_worker[id(worker)]
         if outcome.has_failed:
             self._at_failure[case] = (log, len(log))
         if any(map(outcome.fault, _ENDS_THE_PROCESS)):
             self.forget(worker)
-        elif not huge:  # a huge case is too slow to repeat
+        elif is_repeatable:
             log.append(case)
 
     def forget(self, worker: object) -> None:
@@ -55,7 +55,9 @@ def calls_needed(
 ) -> Sequence[Case] | None:
     """Return the fewest calls of `before` after which `case` fails in a new process.
 
-    The result is empty if the case always fails by itself, and None if it fails by chance.
+    The result is empty if the case always fails by itself, and None if it fails by chance. The
+    search tries the calls of the same op and shape, then of the same op, then all, and halves the
+    first of those sets that shows the fault.
     """
     tries = tries_after(())
     failures = [next(tries)]

@@ -56,7 +56,7 @@ _HANGS_UNTIL_SHORT_TIMEOUT = 2  # after this many hangs, an op's timeout is shor
 _MAX_HANGS = 8  # after this many, the op's other cases are not checked
 _MIN_CASE_S = 30.0  # one case may take this long, or a quarter of its op's budget if that is more
 _OVERRUN_S = 3.0  # a case may overrun the budget by this, since stopping it costs a new process
-_BUILT_IN_SUPPORTS = {"*": {"invariants": [DETERMINISTIC]}}  # see docs/reference/ops.md
+_BUILT_IN_SUPPORTS = {"*": {"invariants": [DETERMINISTIC]}}  # what the built-in kernels promise
 _UNDECLARED_INPUT = "it refuses input that was never shown or declared"
 
 
@@ -77,6 +77,7 @@ def ask_verdict(
                 return lost.outcome
         else:
             break
+    # A worker sets this flag only for a call that cannot be captured in a CUDA graph.
     has_failed_to_capture = Flag.DOES_NOT_HOLD in outcome.flags
     if outcome.fault(Kind.CRASH) or outcome.fault(Kind.OUT_OF_MEMORY) or has_failed_to_capture:
         worker.restart()
@@ -86,6 +87,11 @@ def ask_verdict(
 def lacked_memory(outcome: Outcome) -> bool:
     """Return whether memory ran out, in the implementation or in the harness's own work."""
     return outcome.obstacle is Obstacle.MEMORY or bool(outcome.fault(Kind.OUT_OF_MEMORY))
+
+
+def needs_gpu_features(case: Case) -> bool:
+    """Return whether the case runs on side streams, on a second GPU or in a CUDA graph."""
+    return case.scenario in (STREAMS, OTHER_DEVICE) or case.invariant == CUDA_GRAPH
 
 
 class Checker:
@@ -100,8 +106,8 @@ class Checker:
         functions: The names of all its functions, for suggesting one.
         aten_kernels: The aten ops that it registers, whether or not they are chosen.
         supports: What it declares about each op.
-        ops_with_raised_limit: The ops whose launches may have more programs than the interpreter's
-            limit.
+        ops_allowed_more_programs: The ops whose launches may have more programs than the
+            interpreter's usual limit.
     """
 
     def __init__(
@@ -127,7 +133,7 @@ class Checker:
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._started: set[Worker] = set()
         self._hangs: collections.Counter[str] = collections.Counter()
-        self.ops_with_raised_limit: set[str] = set()
+        self.ops_allowed_more_programs: set[str] = set()
         self._users_cases: set[Case] = set()  # the cases that the user has chosen
         # The exception, or None, of each case that `_is_exception_excused` has run for comparison.
         self._refusals: dict[Case, Fault | None] = {}
@@ -169,9 +175,9 @@ class Checker:
             dtypes |= {tensor.dtype for tensor in tensors}
         if missing := dtypes.intersection(self._vendor.missing_dtypes):
             return Outcome(Status.UNSUPPORTED, reason=f"{self._vendor.name} has no {min(missing)}")
-        if self.on_gpu or case.tests_overflow:
+        if self.on_gpu or case.tests_overflow:  # the latter's huge tensors take no memory
             return None
-        if case.scenario in (STREAMS, OTHER_DEVICE) or case.invariant == CUDA_GRAPH:
+        if needs_gpu_features(case):
             return skipped(Obstacle.NO_GPU, "needs a GPU: streams, devices and CUDA graphs")
         # A program has already made its calls on this machine, whatever their size.
         elements = inputs.elements(case)
@@ -219,7 +225,8 @@ class Checker:
         """Return the verdict on a case, even if its op has hung too often or spent its budget.
 
         `expects_hang` shortens the timeout, for a case that is expected to hang. `left_s` limits
-        the time that the case may take in all.
+        the time that the case may take in all. On a GPU, a case that runs out of memory is tried
+        again while no other runs.
         """
         if unrunnable := self.cannot_run(case):
             return unrunnable
@@ -233,7 +240,7 @@ class Checker:
             timeout_s = min(timeout_s, max(timeout_s / 6, 2.0))
         case_limit_s = max(self._plan.budget_s(case.op, self.on_gpu) / 4, _MIN_CASE_S)
         budget_s = min(case_limit_s, max(left_s, _OVERRUN_S))
-        allows_more_programs = case.op in self.ops_with_raised_limit or self.is_promised(case)
+        allows_more_programs = case.op in self.ops_allowed_more_programs or self.is_promised(case)
         request = Judge(self.name, case, self.tolerance(case), allows_more_programs)
         with self._memory.shared(huge):
             outcome = ask_verdict(worker, request, timeout_s, budget_s)
@@ -243,7 +250,7 @@ class Checker:
             if outcome.status == Status.ERROR and lacked_memory(outcome):
                 outcome = skipped(Obstacle.MEMORY, NO_ROOM)
         outcome = self.apply_policy(case, outcome)
-        self.log.add(worker, case, outcome, huge or bool(case.invariant))
+        self.log.add(worker, case, outcome, is_repeatable=not (huge or case.invariant))
         if case.invariant:
             return outcome
         if (refusal := refusal_in(outcome)) and self._is_exception_excused(worker, case, refusal):
@@ -306,17 +313,19 @@ class Checker:
     def _is_exception_excused(self, worker: Worker, case: Case, refusal: Fault) -> bool:
         """Return whether an exception comes only with input that the user never asked to work.
 
-        `refusal` is the exception or the rejected launch. It is excused unless the nearest input
-        that the spec's example shows, or that the user declares, is refused in the same way.
+        `refusal` is the exception or the rejected launch. The case is moved to the nearest input
+        that the spec's example has or that the user declares. The refusal is excused unless that
+        input gives the same error message, apart from its numbers and names (the same `pattern`).
         """
         plan = self._plan
         if case in self._users_cases:
             return False
         spec, support = plan.all_specs[case.op], self.supports[case.op]
-        if spec.shown_dtypes(case) is None:
+        if spec.shown_dtypes(case) is None:  # aten's and the built-in ops must take every case
             return False
         if is_grid_over_heads(spec, case, refusal, self._vendor.limits):
-            refusal = refusal.replace(deliberate=True)  # so only the sizes that were shown count
+            # Treat it like the function's own `assert`, which moves the sizes to the example's.
+            refusal = refusal.replace(deliberate=True)
         nearest = nearest_declared_case(spec, support, case, refusal, plan.settings.dtype)
         if nearest is None or nearest == case:
             return nearest is None

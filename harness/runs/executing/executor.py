@@ -59,7 +59,8 @@ class Executor(contextlib.ExitStack):
         )
         self.one_config_ops: tuple[str, ...] = ()
         self.notes: list[str] = []
-        if settings.emulate and self.vendor.target[0] == "npu" and not ascend.is_set_up():
+        is_ascend = self.vendor.target[0] == "npu"
+        if settings.emulate and is_ascend and not ascend.is_set_up():
             self.notes.append(
                 "What Huawei's compiler would refuse was not checked: run "
                 "`harness compile --vendor ascend --setup`."
@@ -113,6 +114,7 @@ class Executor(contextlib.ExitStack):
         if self.on_gpu:
             budget_s = max(plan.budget_s(op, True) for op in plan.specs)
             defaults["configurations"] = self.configurations
+            # The time limit on compiling the kernels of one case.
             defaults["compiling_s"] = max(budget_s, _MIN_COMPILE_S)
         pool = self.pool([name], jobs or self.jobs, **(defaults | options))
         self._checker_pools.enter_context(pool)
@@ -192,7 +194,8 @@ class Executor(contextlib.ExitStack):
 
     def header_fields(self) -> dict[str, Any]:
         """Return the vendor, the evidence, the device and the versions, for a run's header."""
-        if not self._environment and self._plan.is_capturing:  # its library may not import here
+        # The library that a captured program used may not import here, so these workers load none.
+        if not self._environment and self._plan.is_capturing:
             with self.recorded_pool(1) as pool:
                 self._environment = pool.ask(Environment())
         if not self._environment:

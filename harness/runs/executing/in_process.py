@@ -31,6 +31,7 @@ from ..planning.supports import parse_supports
 from ..results import verdict
 from ..results.withdrawal import withdraw_report_if_failing
 
+# Returns the context to enter around each call of the user's code.
 Watched = Callable[[], contextlib.AbstractContextManager[Any]]
 
 

@@ -12,6 +12,7 @@ from ...project.implementations import source_hash
 from ...store.folder import Run, new_run
 from ...workers.fleet.machine import Site
 from ..planning.plan import Plan
+from ..planning.schedule import has_many_ops
 from ..results.verdict import RunVerdict, is_complete, judge_run
 from .checker import Checker
 from .executor import Executor
@@ -31,12 +32,19 @@ class Job:
     # Called with the first finding of each op and kind of fault, while the check goes on.
     announce: Callable[[Finding], None] = lambda finding: None
 
-    def record_provided(self, checker: Checker, measure: Measure) -> list[str]:
-        """Return the chosen ops that the implementation has, and record the rest as absent."""
+    def provided_ops(self, checker: Checker) -> list[str]:
+        """Return the chosen ops that the checker's implementation has."""
+        return [op for op in self.plan.specs if op in checker.provided]
+
+    def checks_many_ops(self, checker: Checker) -> bool:
+        """Return whether there are so many ops to check that each finding gets little time."""
+        return has_many_ops(len(self.provided_ops(checker)), checker.pool.size)
+
+    def record_absent_ops(self, checker: Checker, measure: Measure) -> None:
+        """Store a "not provided" record for each chosen op that the implementation lacks."""
         advice = self.executor.missing_functions()
         absent = {op: advice.get(op, "") for op in self.plan.specs if op not in checker.provided}
         self.journal.record_absent(measure, checker.name, absent)
-        return [op for op in self.plan.specs if op not in absent]
 
     def record_left_out(self, checker: Checker, checked: Collection[str]) -> None:
         """Store why each aten op that the implementation registers is not among those checked."""

@@ -19,7 +19,7 @@ from ..results.withdrawal import withdraw_report_if_failing
 
 
 def _identity(header: Header) -> dict[str, Any]:
-    """Return what must be the same throughout a run, each under a name for a message."""
+    """Return what must not change when a run is resumed, keyed by its name in an error message."""
     identity: dict[str, Any] = {"device": header.device, **header.versions}
     for name, digest in header.files.items():
         identity[f"the file {name}"] = digest
@@ -89,7 +89,11 @@ class Journal:
     def record(
         self, measure: Measure, impl: str, case: Case, outcome: Outcome, **fields: Any
     ) -> Record:
-        """Store an outcome, and return its record. `fields` are added to the record."""
+        """Store a case's outcome as a record with these further `fields`, and return the record.
+
+        The first failure also replaces the store's HTML report by a notice that it is out of date.
+        """
+        # Overflows are looked for in the interpreter, even in a run on a GPU.
         evidence = Evidence.EMULATED if case.tests_overflow else self.run.header.evidence
         record = Record.of(measure, impl, case, evidence, outcome, **fields)
         self.writer.append(record)

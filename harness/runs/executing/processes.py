@@ -8,7 +8,7 @@ from ...model.case import Case
 from ...model.faults import Kind, Outcome, Status, failed
 from ...workers.worker import Worker
 
-_HASH_SEEDS = ("1", "2")
+_HASH_SEEDS = ("1", "2")  # values of PYTHONHASHSEED
 
 
 def _new_processes(worker: Worker, varies_hashes: bool) -> Iterator[Worker]:

@@ -28,7 +28,6 @@ from ..executing.call_log import calls_needed
 from ..executing.checker import Checker
 from ..executing.job import Job
 from ..planning import earlier_failures
-from ..planning.schedule import has_many_ops
 from .findings import Cause, as_one_cause, find_causes, same_fault_in
 from .locating import locate
 from .merging import merge_findings
@@ -55,10 +54,7 @@ class Explainer:
     def __init__(self, job: Job, checker: Checker) -> None:
         self._job, self._checker = job, checker
         # With many ops or a program's calls, shrinking is short and starts no new process.
-        self._saves_time = has_many_ops(
-            len({*checker.provided} & {*job.plan.specs}), checker.pool.size
-        )
-        self._saves_time |= bool(job.plan.captured)
+        self._is_hurried = job.checks_many_ops(checker) or bool(job.plan.captured)
         self.early_causes: dict[FaultKey, Cause] = {}
         self._outcomes: dict[Case, Outcome] = {}  # a cache of the cases that shrinking has tried
         # The findings whose scripts are saved, by shrunk case and kind of fault.
@@ -73,7 +69,11 @@ class Explainer:
     def _find_causes(
         self, worker: Worker, key: FaultKey, failures: dict[Case, Fault], seconds: float
     ) -> list[Cause]:
-        """Group one op's failures of one kind by cause, shrinking them within a time limit."""
+        """Group one op's failures of one kind by cause, and shrink them for up to `seconds`.
+
+        Failures that do not gate are grouped apart, and get less time. Nothing is shrunk if an
+        earlier check has done so, or if each try would need a new process.
+        """
         (op, kind), plan = key, self._job.plan
 
         def judge(case: Case) -> Outcome:
@@ -110,7 +110,11 @@ class Explainer:
         return causes + find_causes(inputs, not_gating, judge, min(seconds, _EARLY_SHRINK_S))
 
     def _is_too_minor_to_explain(self, fault: Fault) -> bool:
-        """Return whether a fault that does not gate is too minor for more compiles on a GPU."""
+        """Return whether to leave a fault that does not gate unshrunk, since a GPU compiles slowly.
+
+        That holds for an imprecise result, and for an exception on input that the op did not have
+        to take (`excused`), unless the fault already names its source line (`where`).
+        """
         is_minor = fault.kind is Kind.IMPRECISE or bool(fault.excused)
         return self._checker.on_gpu and is_minor and not fault.where
 
@@ -118,7 +122,7 @@ class Explainer:
         """Return a finding for the first failure of its op and kind, while the check goes on."""
         key = (case.op, fault.kind)
         inputs = self._job.plan.all_specs[case.op].inputs
-        if self._saves_time:
+        if self._is_hurried:
             unshrunk = Cause(case, fault, needs(inputs, case), {case: fault})
             return unshrunk.finding(self._checker.name, inputs, repro="")
         seconds = 0 if fault.kind == Kind.HANG else _EARLY_SHRINK_S
@@ -129,7 +133,7 @@ class Explainer:
 
     def announce(self, finding: Finding) -> None:
         """Tell the user of an early finding, and store it in case the run is cut short."""
-        if not self._saves_time:  # storing one rewrites the run's header
+        if not self._is_hurried:  # storing one rewrites the run's header
             self._job.journal.add_findings([finding])
         self._job.announce(finding)
 
@@ -169,7 +173,8 @@ class Explainer:
         written = [pair for key in keys for pair in by_key[key]]
         scripts = {finding.repro: script for finding, script in written}
         distinct = merge_findings([finding for finding, _ in written], plan.all_specs)
-        checker_to_reuse = self._checker if self._saves_time or plan.settings.failed else None
+        checker_to_reuse = self._checker if self._is_hurried or plan.settings.failed else None
+        # On a GPU, the script of a finding of severity `info` is not worth a trial run.
         untried = [f for f in distinct if f.is_remark and self._checker.on_gpu]
         to_try = [(f, scripts[f.repro]) for f in distinct if f not in untried]
         findings = [*try_scripts(job, to_try, checker_to_reuse), *untried]
@@ -190,7 +195,7 @@ class Explainer:
         failures = to_group = groups[key]
         if early := self.early_causes.get(key):  # it is already shrunk
             to_group = {early.case: early.fault, **failures}
-        if self._saves_time:
+        if self._is_hurried:
             seconds = _QUICK_SHRINK_S if self._job.plan.captured else _MANY_OPS_SHRINK_S
         else:
             seconds = (
@@ -205,7 +210,7 @@ class Explainer:
             if cause.fault.kind is Kind.HANG or cause.case.invariant or not self._gates(cause):
                 continue
             self._retry_in_other_dtypes(worker, cause)
-            if not (self._saves_time or cause.case in self._previously_shrunk):
+            if not (self._is_hurried or cause.case in self._previously_shrunk):
                 cause.earlier_calls = self._earlier_calls(worker, cause)
         return [self._write_finding(worker, cause) for cause in causes]
 
@@ -249,7 +254,8 @@ class Explainer:
     def _write_finding(self, worker: Worker, cause: Cause) -> tuple[Finding, Script]:
         """Return a cause's finding, with its source line, and its saved repro script.
 
-        The line and the script are reused if an early finding had the same case.
+        If an early finding had the same case, its line is reused. So is its script, unless the
+        result (`actual`) or the hint (`suggests`) that the script quotes has changed.
         """
         job, checker, case = self._job, self._checker, cause.case
         key = (case, cause.fault.kind)
@@ -308,6 +314,7 @@ def explain(job: Job, checker: Checker, failures: Iterable[tuple[Case, Fault]]) 
 def add_unshrunk_findings(job: Job) -> None:
     """Give each op and kind of fault a finding, shrunk or not, in a run that was interrupted."""
     stored = {(f.impl, f.op, f.kind): f for f in job.journal.run.header.findings}
+    # An implementation's findings are final once their scripts have been tried.
     finished = {finding.impl for finding in stored.values() if finding.repro_status is not None}
     groups = collections.defaultdict(list)
     for record in job.journal.records:

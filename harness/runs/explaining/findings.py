@@ -27,7 +27,7 @@ _SHRINK_S = 20.0  # for one case
 _PATTERN_CHARS = 50
 _VALUE_KINDS = (Kind.WRONG_VALUE, Kind.NON_FINITE)  # the kinds of fault in a result's values
 _MAX_CAUSES = 8  # for one op and kind of fault
-_MAX_CAUSES_PAST_DEADLINE = 3  # after the time for shrinking; a new sort of error is exempt
+_MAX_CAUSES_PAST_DEADLINE = 3  # after the time for shrinking; a new type of error is exempt
 
 
 @dataclass(eq=False)
@@ -106,32 +106,36 @@ def same_cause(
     """Return whether `case` fails in the same way as `shrunk`, and has all that `shrunk` needs."""
     if fault.kind in (Kind.NONDETERMINISTIC, Kind.BATCH_VARIANT):  # these all look alike
         return True
-    return _error_signature(shrunk_fault) == _error_signature(fault) and explains(
-        inputs, shrunk, case
-    )
+    return _symptoms(shrunk_fault) == _symptoms(fault) and explains(inputs, shrunk, case)
 
 
 def same_fault_in(outcome: Outcome, fault: Fault) -> Fault | None:
     """Return the fault in `outcome` that can have the same cause as `fault`, or None.
 
     `outcome` is that of the same call in another dtype. A wrong value may become an infinity in a
-    narrower dtype, so those two kinds match each other. Any other kind matches only itself.
+    narrower dtype, so those two kinds match each other. Any other kind matches only itself. The
+    faults must also have the same error message, and be in the same result of the call.
     """
     kinds = _VALUE_KINDS if fault.kind in _VALUE_KINDS else (fault.kind,)
     alike = (other for kind in (fault.kind, *kinds) if (other := outcome.fault(kind)))
     return next(
-        (other for other in alike if _error_signature(other)[:2] == _error_signature(fault)[:2]),
+        (other for other in alike if _symptoms(other)[:2] == _symptoms(fault)[:2]),
         None,
     )
 
 
-def _error_signature(fault: Fault) -> tuple[object, ...]:
-    """Return what two faults of one kind must share to have one cause, whatever their inputs."""
+def _symptoms(fault: Fault) -> tuple[object, ...]:
+    """Return what two faults of one kind must share to have one cause, whatever their inputs.
+
+    In order, that is the start of the error message, which of the call's results is wrong, the
+    lower precision (such as tf32) that would explain the error, and whether the fault is excused
+    because the op did not have to take the input.
+    """
     pattern = (fault.pattern or "")[:_PATTERN_CHARS]
     return pattern, fault.result, fault.precision, fault.excused
 
 
-def _sort_of_error(fault: Fault) -> tuple[object, ...]:
+def _error_type(fault: Fault) -> tuple[object, ...]:
     """Return the fault's exception message and the precision that explains it, if any."""
     return (fault.pattern or "")[:_PATTERN_CHARS], fault.precision
 
@@ -157,21 +161,22 @@ def find_causes(
 
     # Simple cases go first, since they explain the most others. Empty ones show little.
     cases = sorted(failures, key=lambda c: (not c.numel, len(needs(inputs, c)), c.numel, c.id))
-    # One case of each sort of error goes ahead of the rest, so that no sort is crowded out.
-    first_of_its_sort = {_sort_of_error(failures[c]): c for c in reversed(cases)}.values()
-    for case in sorted(cases, key=lambda c: c not in first_of_its_sort):
+    # One case of each type of error goes ahead of the rest, so that no type is crowded out.
+    first_of_its_type = {_error_type(failures[c]): c for c in reversed(cases)}.values()
+    for case in sorted(cases, key=lambda c: c not in first_of_its_type):
         fault = failures[case]
         cause = known_cause(case, fault)
         left_s = deadline - time.monotonic()
-        is_due_a_cause = left_s > 0 or case in first_of_its_sort
-        max_causes = _MAX_CAUSES if is_due_a_cause else _MAX_CAUSES_PAST_DEADLINE
+        may_add_more = left_s > 0 or case in first_of_its_type
+        max_causes = _MAX_CAUSES if may_add_more else _MAX_CAUSES_PAST_DEADLINE
         if cause is None and len(causes) < max_causes:
             shrunk, shrunk_fault = _shrink(inputs, case, fault, judge, min(_SHRINK_S, left_s))
             cause = known_cause(shrunk, shrunk_fault)
             if cause is None:
                 cause = Cause(shrunk, shrunk_fault, needs(inputs, shrunk))
                 causes.append(cause)
-        alike = [c for c in causes if _sort_of_error(c.fault) == _sort_of_error(fault)]
+        # If there is no room for another cause, the case joins the last one of its type.
+        alike = [c for c in causes if _error_type(c.fault) == _error_type(fault)]
         (cause or (alike or causes)[-1]).failures[case] = fault
     for cause in list(causes):
         others = (other for other in causes if other is not cause)
@@ -196,7 +201,8 @@ def as_one_cause(
 def _subsumes(inputs: OpInputs, simpler: Cause, other: Cause) -> bool:
     """Return whether `other` is a special case of `simpler`: it fails alike, but needs more."""
     fault = other.fault
-    # A term that is dropped from a long sum can look like lost precision, so that is ignored.
+    # A term that is dropped from a long sum can look like a lower precision, such as tf32. So the
+    # precision that `other` seems to show is ignored if the simpler case shows none.
     if not simpler.fault.precision:
         fault = fault.replace(precision=UNSET)
     is_explained = same_cause(inputs, simpler.case, simpler.fault, other.case, fault)
@@ -211,7 +217,7 @@ def _shrink(
 
     def fails(candidate: Case) -> bool:
         new_fault = judge(candidate).fault(fault.kind)
-        if new_fault and _error_signature(new_fault) == _error_signature(fault):
+        if new_fault and _symptoms(new_fault) == _symptoms(fault):
             failing[candidate] = new_fault
         return candidate in failing
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...inputs.traits import Topic, Trait
-from ...model.faults import KINDS, Fault, Kind
+from ...model.faults import Fault, Kind
 
 # A fault of one of these kinds is labelled by its kind, which says more than its input does.
 _LABELLED_BY_KIND = (
@@ -24,5 +24,5 @@ def label_of(fault: Fault, needs: Sequence[Trait]) -> str:
     if fault.kind == Kind.RAISED:
         return f"it refuses {topic}" if topic else f"it raises {fault.exception or 'an error'}"
     if fault.kind in _LABELLED_BY_KIND or topic is None:
-        return KINDS[fault.kind][1]
+        return Kind(fault.kind).meaning
     return f"{topic} are ignored" if topic is Topic.STRIDES else topic.value

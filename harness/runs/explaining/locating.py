@@ -5,15 +5,14 @@ The search runs in Triton's interpreter, even if the fault was seen on a GPU.
 
 import dataclasses
 
-from ...model.case import CUDA_GRAPH, NEW_PROCESS, OTHER_DEVICE, STREAMS
+from ...model.case import NEW_PROCESS
 from ...model.errors import HarnessError
 from ...model.faults import Kind, Place
 from ...service.requests import Locate
 from ...workers.watch import WorkerLostError
 from ...workers.worker import Worker
-from ..executing.checker import INTERPRETER_ELEMENTS, Checker
+from ..executing.checker import INTERPRETER_ELEMENTS, Checker, needs_gpu_features
 from ..executing.job import Job
-from ..planning.schedule import has_many_ops
 from .findings import Cause
 
 
@@ -25,7 +24,7 @@ def locate(
     A `Cause` is a group of failures that seem to be one bug, with its smallest failing case.
     """
     case, fault = cause.case, cause.fault
-    if fault.where:
+    if fault.where:  # the check itself has seen the lines
         return fault.where, ""
     if case.invariant == NEW_PROCESS:
         return (), "not looked for: it depends on the process, as on a seed, a hash or a clock"
@@ -36,15 +35,14 @@ def locate(
     crashes_the_interpreter = fault.kind == Kind.CRASH and not checker.on_gpu
     if fault.kind in (Kind.HANG, Kind.OUT_OF_MEMORY) or crashes_the_interpreter:
         return (), "not found: the call does not come to its end"
-    needs_gpu = case.scenario in (STREAMS, OTHER_DEVICE) or case.invariant == CUDA_GRAPH
-    if needs_gpu or job.plan.elements(case) > INTERPRETER_ELEMENTS:
+    if needs_gpu_features(case) or job.plan.elements(case) > INTERPRETER_ELEMENTS:
         return (), "not found: only a GPU can run this case"
     tolerance = checker.tolerance(case)
     # An imprecise result is outside the error bound but was tolerated, so trace it as wrong.
     if fault.kind is Kind.IMPRECISE:
         tolerance = dataclasses.replace(tolerance, is_strict=True)
         fault = fault.replace(kind=Kind.WRONG_VALUE)
-    is_hurried = has_many_ops(len({*checker.provided} & {*job.plan.specs}), checker.pool.size)
+    is_hurried = job.checks_many_ops(checker)
     request = Locate(checker.name, case, tolerance, fault, tuple(cause.cases[:8]), is_hurried)
 
     def ask(interpreter: Worker) -> tuple[tuple[Place, ...], str]:

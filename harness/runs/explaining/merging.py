@@ -23,7 +23,7 @@ from .severity import worst_first
 
 # The kinds that can merge with each other. The earliest names the merged finding, since a fault of
 # memory says more about its cause than the wrong values that follow from it.
-_MERGEABLE = (
+_MERGEABLE_KINDS = (
     Kind.STRAY_WRITE,
     Kind.UNWRITTEN,
     Kind.STRAY_READ,
@@ -38,7 +38,7 @@ _MAX_ERROR_GROWTH = 4  # a lower precision may give this many times the error in
 
 def _merge_order(finding: Finding) -> tuple[object, ...]:
     """Return a sort key that puts first the finding into which others should be merged."""
-    by_kind = _MERGEABLE.index(finding.kind) if finding.kind in _MERGEABLE else 0
+    by_kind = _MERGEABLE_KINDS.index(finding.kind) if finding.kind in _MERGEABLE_KINDS else 0
     return (
         not finding.gates,
         finding.kind is not Kind.OFFSET_OVERFLOW,
@@ -71,24 +71,31 @@ def _lose_the_same_digits(one: Finding, other: Finding) -> bool:
 
 
 def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
-    """Return whether `new` reports the same bug as `kept`, which `_merge_order` puts first."""
-    if kept.kind is Kind.OFFSET_OVERFLOW:  # on a GPU, a real huge case fails for it too
+    """Return whether `new` reports the same bug as `kept`, which `_merge_order` puts first.
+
+    A finding's `where` lists the source lines that it is traced to, the likeliest first, and its
+    `cause` is a short label such as "half precision".
+    """
+    # On a GPU, an overflow also breaks the ordinary cases that are large enough.
+    if kept.kind is Kind.OFFSET_OVERFLOW:
         return inputs.span(Case.from_json(new.case)) > 2**31 and new.kind is not Kind.LAUNCH_LIMIT
     if new.kind is Kind.IMPRECISE:  # rounding may give a wrong value in another case
         is_rounding = bool(kept.precision) or kept.cause == Topic.MAGNITUDES
         return kept.kind is Kind.IMPRECISE or (kept.kind is Kind.WRONG_VALUE and is_rounding)
     if kept.kind in KINDS_WITH_ERROR:
+        # These quote an error message, and `pattern` is that message without numbers and names.
         is_same_line = kept.where[:1] == new.where[:1] and bool(kept.where)
         return new.kind is kept.kind and (kept.pattern == new.pattern or is_same_line)
-    if kept.kind not in _MERGEABLE or new.kind not in _MERGEABLE:
+    if kept.kind not in _MERGEABLE_KINDS or new.kind not in _MERGEABLE_KINDS:
         return (kept.kind, kept.actual, kept.expected) == (new.kind, new.actual, new.expected)
     if kept.precision != new.precision:  # a loss of precision must not hide a far larger error
         if new.precision or not (kept.relative_error and new.relative_error):
             return False
         is_alike = new.relative_error <= _MAX_ERROR_GROWTH * kept.relative_error
         return is_alike and explains(inputs, Case.from_json(kept.case), Case.from_json(new.case))
-    if kept.precision:
+    if kept.precision:  # the same lower precision explains both
         return True
+    # A kernel that ignores strides fails for each strided tensor, and in several ways.
     is_alike = kept.kind is new.kind or {kept.kind, new.kind} <= set(_IGNORED_STRIDES_KINDS)
     if (
         is_alike
@@ -110,12 +117,9 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
     kept_line, new_line = kept.where[0], new.where[0]
     if (kept_line.file, kept_line.line) != (new_line.file, new_line.line):
         return False
-    if (
-        kept_line.certain
-        and new_line.certain
-        and kept_line.clue
-        and kept_line.clue == new_line.clue
-    ):
+    # `clue` is what was seen to go wrong on the line, without its numbers.
+    is_wrong_in_the_same_way = kept_line.clue and kept_line.clue == new_line.clue
+    if kept_line.certain and new_line.certain and is_wrong_in_the_same_way:
         return True
     return explains(inputs, kept_case, new_case) or explains(inputs, new_case, kept_case)
 
@@ -127,7 +131,7 @@ def _merged(inputs: OpInputs, kept: Finding, new: Finding) -> Finding:
     if others and _strided_tensors(inputs, kept):
         suggests += f"; also with {' and '.join(others)}"
     if new.severity is Severity.INFO and kept.severity is not Severity.INFO:
-        return kept  # the counts of a failure leave out the cases that only got a remark
+        return kept  # the cases of an `info` finding do not count as failures
     return replace(
         kept,
         suggests=suggests,

@@ -40,7 +40,8 @@ def _smallest_failing_sizes(
     def try_size(name: str, value: int) -> bool:
         return try_case(inputs.with_sizes(case, {name: value}))
 
-    # What is unusual about the final case is reported as needed, so it is first tried without.
+    # Anything unusual that remains is reported as a condition of the fault. So first try a plain
+    # forward call, and the simplest value of each argument.
     try_case(case.replace(scenario=""))
     for choice in inputs.signature(case).choices:
         try_case(case.with_args(**{choice.name: choice.labels[0]}))
@@ -50,7 +51,9 @@ def _smallest_failing_sizes(
         if values and (fault.excess or 0) <= _AT_THE_LIMIT:
             try_size(name, values[0])  # it is smaller only if the fault does not depend on it
             continue
-        passing, failing, step = -1, len(values), 1  # the first two are indices into `values`
+        # Search `values` between the indices `passing` and `failing`. Start at the estimate that
+        # `excess` gives, and take ever longer steps from there.
+        passing, failing, step = -1, len(values), 1
         while failing - passing > 1:
             if passing < 0:
                 estimate = inputs.signature(case).sizes_of(case)[name] / (fault.excess or 1)
@@ -71,7 +74,7 @@ def cause_at_smallest_sizes(
     judge: Callable[[Case], Outcome],
     seconds: float,
 ) -> Cause:
-    """Return one op's huge cases that fail in the same way as one `Cause`, that is, one bug.
+    """Return one `Cause` (one bug) for all of an op's huge cases that have one kind of fault.
 
     Its case has the smallest failing sizes, and its fault lists the source lines of all of them.
     """

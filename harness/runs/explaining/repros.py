@@ -32,7 +32,7 @@ def ask_for_script(worker: Worker, request: WriteRepro) -> Script:
         script: Script = worker.ask(request, request.timeout_s)
     except WorkerLostError:
         return worker.ask(replace(request, needs_harness=True))
-    if script.lost_device:
+    if script.lost_device:  # running a draft has left the GPU unusable in that process
         worker.restart()
     return script
 

@@ -6,8 +6,8 @@ from ...model.faults import FaultClass, Kind, Severity
 from ...model.header import Finding
 
 _SILENT_CLASSES = (FaultClass.VALUE, FaultClass.MEMORY)
-# These need more than an input: what the compiler makes of an undefined value, other streams, or
-# another call to differ from.
+# These kinds are never critical, since an ordinary input alone does not make a result wrong. They
+# also depend on what the compiler does with an undefined value, on other streams or on other calls.
 _NOT_SHOWN_BY_INPUT_ALONE = (
     Kind.MASKED_LOAD,
     Kind.FALSE_HINT,
@@ -26,7 +26,7 @@ def severity_of(kind: Kind, on_ordinary_input: bool, is_excused: bool) -> Severi
     """Return the severity of a fault.
 
     An ordinary input has no special values, and no rare layout or dtype. `is_excused` means that
-    the user never showed or declared such input, so the op did not have to take it.
+    the op did not have to take the input, since neither its spec nor its declarations mention such.
     """
     if is_excused or kind.fault_class is FaultClass.PRECISION:
         return Severity.INFO

@@ -21,7 +21,11 @@ _MAX_WORK = 2**24  # a case with more work than this is not run again
 def config_cases(
     records: Sequence[Record], work: Callable[[Case], int], is_quick: bool
 ) -> Iterator[Case]:
-    """Yield a few of each op's cases with each config number. `records` are those of its check."""
+    """Yield a few of each op's cases with each config number.
+
+    The cases are chosen from the forward and gradient cases in `records` that passed and that
+    launched an autotuned kernel.
+    """
     passed: dict[str, dict[Case, Record]] = collections.defaultdict(dict)
     for record in records:
         if record.configs and record.status == Status.PASS and record.compared_values:
@@ -34,7 +38,7 @@ def config_cases(
             total = max(use.total for use in by_case[case].configs)
             yield from (case.replace(config=number) for number in range(1, total + 1))
             untried -= _unpruned_configs(by_case[case])
-        # A kernel may prune its large tiles for small sizes, so those need other cases.
+        # An autotuner may prune some configs at those cases' sizes, so they need other cases.
         ranked = most_tiled_first(by_case, work)
         while untried:
             case = max(ranked, key=lambda case: len(untried & _unpruned_configs(by_case[case])))
@@ -69,7 +73,10 @@ def most_tiled_first(cases: Iterable[Case], work: Callable[[Case], int]) -> list
 
 
 def configs_with_other_bits(records: Iterable[Record]) -> list[Case]:
-    """Return cases whose autotune config gives other bits than the first, one for each result."""
+    """Return the cases whose result differs in its bits from that of the first autotune config.
+
+    A record's `digest` is a hash of its result. Of configs with equal digests, one is returned.
+    """
     by_digest: dict[Case, dict[str, Case]] = collections.defaultdict(dict)
     digests = [(record.to_case(), record.digest) for record in records if record.digest]
     for case, digest in sorted(digests, key=lambda pair: (pair[0].config, pair[0].id)):

@@ -56,7 +56,10 @@ class LastFailures(NamedTuple):
 
 
 def _checks_of(settings: Settings, impl: str) -> list[Run]:
-    """Return the implementation's checks on the chosen vendor, or else on its latest vendor."""
+    """Return the implementation's checks on the chosen vendor, or else on its latest vendor.
+
+    Runs of a program's captured calls are left out.
+    """
     runs = [
         run
         for run in runs_in(Path(settings.store), [])
@@ -74,7 +77,7 @@ def last_failures(settings: Settings, impl: str) -> LastFailures:
     findings: dict[Case, Finding] = {}
     for run in reversed(_checks_of(settings, impl)):
         for finding in run.header.findings:
-            if finding.impl == impl and not finding.is_remark:
+            if finding.impl == impl and not finding.is_remark:  # a remark has severity `info`
                 case = Case.from_json(finding.case)
                 if newest_status.setdefault(case, Status.FAULT) == Status.FAULT:
                     findings.setdefault(case, finding)

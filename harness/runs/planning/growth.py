@@ -57,44 +57,47 @@ class Growth:
 
     Parameters:
         ordinary: The call at ordinary sizes.
-        raised: For each size, the call in which that size is much larger.
+        enlarged: For each size's name, the call in which that size is much larger.
     """
 
-    def __init__(self, ordinary: Measurement, raised: Mapping[str, Measurement]) -> None:
-        self._ordinary, self._raised = ordinary, raised
+    def __init__(self, ordinary: Measurement, enlarged: Mapping[str, Measurement]) -> None:
+        self._ordinary, self._enlarged = ordinary, enlarged
         self.tensors = []
         for key, (shape, itemsize, holds_indices) in ordinary.footprint.tensors.items():
-            shapes = {n: p.footprint.tensors.get(key, (shape,))[0] for n, p in raised.items()}
+            shapes = {n: p.footprint.tensors.get(key, (shape,))[0] for n, p in enlarged.items()}
             self.tensors.append(GrowingTensor(self._fit(shape, shapes), itemsize, holds_indices))
         self.grids = [
-            self._fit(grid, {n: p.footprint.grids.get(key, grid) for n, p in raised.items()})
+            self._fit(grid, {n: p.footprint.grids.get(key, grid) for n, p in enlarged.items()})
             for key, grid in ordinary.footprint.grids.items()
         ]
 
     def _grows_with(self, name: str, other: str) -> bool:
         """Return whether a constraint makes `other` grow with `name`."""
-        return other != name and self._raised[name].sizes[other] != self._ordinary.sizes[other]
+        return other != name and self._enlarged[name].sizes[other] != self._ordinary.sizes[other]
 
     def _fit(
-        self, shape: Sequence[int], raised_shapes: Mapping[str, Sequence[int]]
+        self, shape: Sequence[int], enlarged_shapes: Mapping[str, Sequence[int]]
     ) -> list[DimFormula]:
         """Return a formula for each dim of a shape or a grid, from the sizes that make it grow.
 
-        `shape` is its value at ordinary sizes, and `raised_shapes` its value when each size is
-        raised.
+        `shape` is its value at ordinary sizes, and `enlarged_shapes` its value when each size is
+        enlarged.
         """
         formulas = []
         for index, value in enumerate(shape):
             grown = {
                 n: s[index]
-                for n, s in raised_shapes.items()
+                for n, s in enlarged_shapes.items()
                 if len(s) == len(shape) and s[index] > value
             }
+            # If a constraint made another size grow too, the growth is put down to that size.
             names = list(grown)
             for name in grown:
                 if any(self._grows_with(name, other) for other in names):
                     names.remove(name)
-            factors = (grown[n] / math.prod(self._raised[n].sizes[m] for m in names) for n in names)
+            factors = (
+                grown[n] / math.prod(self._enlarged[n].sizes[m] for m in names) for n in names
+            )
             formulas.append(DimFormula(min(factors, default=value), tuple(names)))
         return formulas
 
@@ -107,7 +110,7 @@ class Growth:
         return max((elements(t.dims, sizes) for t in self.tensors if t.holds_indices), default=0)
 
     def grids_fit(self, sizes: Sizes, limits: Limits) -> bool:
-        """Return whether every grid stays within the device's limits at these sizes."""
+        """Return whether every grid stays within the device's limits, in total and on each axis."""
         return all(
             elements(grid, sizes) <= (limits.grid_product or math.inf)
             and all(

@@ -36,8 +36,7 @@ _MAX_TRIES = 4  # how many cases `first_passing` tries before it gives up
 _MAX_CONFIGS = 3  # how many other autotune configs are tested for determinism
 _FEW_ROWS = 5  # the batch size of a case that needs only a few rows
 _LONG_LOOP = 515  # steps, which span several chunks of a recurrence
-# The rows of the largest batch. The interpreter may stop at a smaller one, to save time.
-_BATCH_ROWS = {True: 4097, False: 257}  # by the result of `_is_thorough`
+_BATCH_ROWS = {True: 4097, False: 257}  # of the largest batch, by the result of `_is_thorough`
 _MAX_ELEMENTS = {True: 2**25, False: 2**21}  # by whether there is a GPU
 # The terms that the reference may compute for a plain case, by whether there is a GPU.
 _MAX_WORK = {True: 2**26, False: 2**22}
@@ -70,7 +69,10 @@ class InvariantCases:
 
     @functools.cached_property
     def call_variants(self) -> list[list[Case]]:
-        """The plain cases, grouped by how they call the op. Only the largest groups are kept."""
+        """The plain cases, grouped by how they call the op. The first group is the main variant.
+
+        Only the three largest groups are kept, or eight if the op's spec promises an invariant.
+        """
         inputs, by_variant = self.spec.inputs, collections.defaultdict(list)
         is_aten = self.spec.name.startswith(ATEN)  # its arguments hold its tensors' shapes
         # An aten op that takes only positive values, say, has those in most of its cases.
@@ -117,7 +119,10 @@ class InvariantCases:
         return self.first_passing(self._most_tiled_first(self._in_best_dtype(variant, scenario)))
 
     def _long_cases(self, variant: Sequence[Case], scenario: str = "") -> Iterator[Case]:
-        """Yield, for each size, a case in which it is long. On a GPU that is the longest."""
+        """Yield, for each size, a passing case in which that size is above `_LONG_SIZE`.
+
+        On a GPU the longest is preferred. The interpreter prefers the shortest, to save time.
+        """
         cases = self._in_best_dtype(variant, scenario)
         for index in range(max((len(case.shape) for case in cases), default=0)):
             long = [case for case in cases if max(case.shape[index:][:1], default=0) > _LONG_SIZE]
@@ -164,25 +169,31 @@ class InvariantCases:
     def _with_rows(self, case: Case, size: str, tokens: str, rows: int) -> Case:
         """Return the case with the size named `size` set to `rows`, or to as many as are usable.
 
-        `tokens` names a size that grows in proportion, or is "". The case is returned unchanged if
-        `size` is "", or if no number of rows above 1 is usable.
+        `_FEW_ROWS` is a minimum, and never lowers the size. `tokens` names a size that grows in
+        proportion, or is "". The case is returned unchanged if `size` is "", or if no number of
+        rows above 1 is usable.
         """
         inputs = self.spec.inputs
         sizes = inputs.signature(case).sizes_of(case)
         while size and rows > 1:
             wanted = {size: max(rows, sizes[size]) if rows == _FEW_ROWS else rows}
-            if declared := self.support.sizes.get(size):
+            if declared := self.support.sizes.get(size):  # the only values that it may have
                 wanted[size] = max((n for n in declared if n <= wanted[size]), default=sizes[size])
             if tokens:
                 wanted[tokens] = sizes[tokens] * wanted[size] // sizes[size]
             grown = inputs.with_sizes(case, wanted)
-            if inputs.with_short_loops(grown) == grown and self._is_usable(grown):
+            has_fast_reference = inputs.with_short_loops(grown) == grown
+            if has_fast_reference and self._is_usable(grown):
                 return grown
             rows = rows // 2 + (rows > 2)
         return case
 
     def _batch_invariance_cases(self) -> Iterator[Case]:
-        """Yield the cases that test whether a row's bits depend on the batch or its padding."""
+        """Yield the cases that test whether a row's bits depend on the batch or its padding.
+
+        Each is a plain case with a large batch. The first is also tried with another autotune
+        config, and with a large padded length.
+        """
         is_thorough, main_variant = self._is_thorough(BATCH_INVARIANT), self.call_variants[0]
         rows = _BATCH_ROWS[is_thorough]
         main_cases = [*self.multi_tile_case(main_variant), *self._long_cases(main_variant)]
@@ -232,7 +243,11 @@ class InvariantCases:
                     yield grown
 
     def _isolation_graph_and_training_cases(self) -> Iterator[Case]:
-        """Yield the cases for the isolation of rows, for CUDA graphs and for training."""
+        """Yield the cases of three invariants that need no promise.
+
+        `ISOLATION` is that NaN stays in its row, `CUDA_GRAPH` that the call can be captured and
+        replayed, and `TRAINING` that gradients stay right over several passes.
+        """
         for variant in self.call_variants:
             for plain in self.multi_tile_case(variant):
                 size_names = self.independent_sizes(plain)

@@ -1,12 +1,13 @@
 """Choosing sizes at which an offset may pass 2^31, or a grid its limit, on a GPU that could exist.
 
-An index times a stride passes 2^31 once a tensor does from that dim inwards. So for each dim of
-a tensor, that dim and those inside it grow together, while the grids and the memory still fit.
+An index times a dim's stride can pass 2^31 only if that dim and the dims after it have 2^31
+elements together. So for each dim of a tensor, it and the dims after it are grown together, for as
+long as the grids and the memory still fit.
 
 A *size* is a named dimension of the op, such as `T`, and `support` is what the implementation
 declares that it takes. A call's *footprint* is the shapes of its tensors and its launch grids.
-`Growth` predicts the footprint at any sizes from trial runs of the host code with one size raised.
-The huge tensors take no memory, so only the interpreter runs these cases.
+`Growth` predicts the footprint at any sizes from trial runs of the host code with one size
+enlarged. The huge tensors take no memory, so only the interpreter runs these cases.
 """
 
 import functools
@@ -30,7 +31,7 @@ _LARGEST_GPU_BYTES = 288e9
 _MIN_ELEMENTS = 1.1 * 2**31  # elements; a case that cannot grow this far is dropped
 # The elements to aim for: past unsigned offsets too, and past 2^31 in a tensor of half the size.
 _TARGET_ELEMENTS = 2.25 * 2**31
-# A trial run multiplies a size by the first, and to at least the second, so as to add tiles.
+# A trial run enlarges one size by this factor, and to this minimum, so that the grid grows too.
 _TRIAL_FACTOR, _MIN_TRIAL_SIZE = 16, 4096
 # About the longest context and the largest vocabulary. A size grows past it only if it must.
 _USUAL_SIZE = 1_000_000
@@ -41,9 +42,8 @@ _FIRST_OUTER_LIMIT, _FIRST_LAST_LIMIT = 2**16, 2**14
 # count them.
 _FEW_INDICES = 2**14
 _MAX_DIM_SETS = 6
-# An example is tiny if every tensor has fewer elements than the first, and no matrix is wider than
-# the second.
-_TINY_ELEMENTS, _TINY_WIDTH = 2**14, 128
+_TINY_ELEMENTS = 2**14  # in a tiny example, every tensor has fewer elements than this
+_TINY_WIDTH = 128  # and no matrix is wider than this
 _TINY_EXAMPLE_HINT = "this fails the check once the example has real sizes, or `sizes=` lists some"
 
 
@@ -71,7 +71,7 @@ def _has_only_a_tiny_example(spec: Spec, support: Support, case: Case) -> bool:
 
 
 def _are_all_listed(spec: Spec, support: Support, case: Case) -> bool:
-    """Return whether the user has listed each of the case's sizes that exceeds the example's."""
+    """Return whether each size that exceeds the example's has a list in `sizes=` or `supports`."""
     signature = spec.inputs.signature(case)
     sizes = signature.sizes_of(case)
     grown = [size for size in signature.sizes if sizes[size.name] > size.example]
@@ -86,7 +86,8 @@ def excuse_unrealistic_sizes(
     A failure is excusable if the op's only example is tiny, or if a launch passes a limit only at
     sizes that real models do not have.
     """
-    if not outcome.has_failed or spec.shown_dtypes(case) is None:
+    is_aten_or_built_in = spec.shown_dtypes(case) is None  # those must take every size
+    if not outcome.has_failed or is_aten_or_built_in:
         return outcome
     fault = outcome.faults[0]
     shapes = [tensor.shape for tensor in spec.inputs.call(case).tensors if len(tensor.shape) > 1]
@@ -123,6 +124,7 @@ class LargeCases:
         has_integers = any(
             "int" in tensor.dtype for tensor in signature.tensors if plain_case.names
         )
+        # Indices start at their largest value, which gives the largest offsets.
         values = HIGHEST_FIRST if has_integers else plain_case.values
         self.plain_case = plain_case.replace(invariant=LARGE_SIZES, values=values)
         example_sizes = {size.name: size.example for size in signature.sizes if plain_case.names}
@@ -130,10 +132,7 @@ class LargeCases:
 
     def _sizes(self, wanted: Sizes) -> dict[str, int]:
         """Return the plain case's sizes with those wanted, and with any that must follow them."""
-        sizes = {**self._signature.sizes_of(self.plain_case), **wanted}
-        for names in self._support.equal_sizes:
-            present = [name for name in names if name in sizes]
-            sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
+        sizes = self._support.equalized({**self._signature.sizes_of(self.plain_case), **wanted})
         return self._signature.sizes_of(self._signature.with_sizes(self.plain_case, sizes))
 
     def _case(self, wanted: Sizes) -> Case | None:
@@ -143,17 +142,20 @@ class LargeCases:
         is_taken = inputs.is_valid(case) and not self._support.excludes(self._spec, case)
         return case if is_taken else None
 
-    def _raised(self, sizes: Sizes, name: str, value: int) -> dict[str, int] | None:
-        """Return the sizes with one raised to about `value`, or None if it can grow no further."""
+    def _enlarged(self, sizes: Sizes, name: str, value: int) -> dict[str, int] | None:
+        """Return the sizes with `name` enlarged to about `value`, or None if it cannot grow.
+
+        A size with a list of allowed values takes the first that reaches `value`, or the largest.
+        """
         size = self._signature.size_named[name]
         if listed := self._support.sizes.get(name) or size.allowed:
             value = min((n for n in listed if n >= value), default=max(listed))
-        raised = self._sizes({**sizes, name: value})
+        enlarged = self._sizes({**sizes, name: value})
         row_length = self._spec.inputs.row_length(
-            self._signature.with_sizes(self.plain_case, raised)
+            self._signature.with_sizes(self.plain_case, enlarged)
         )
-        if raised[name] > sizes[name] and row_length <= self._support.max_length:
-            return raised
+        if enlarged[name] > sizes[name] and row_length <= self._support.max_length:
+            return enlarged
         return None
 
     @functools.cached_property
@@ -168,13 +170,13 @@ class LargeCases:
         sizes, measurements = self._sizes({}), {}
         for name, value in sizes.items():
             for wanted in (max(value * _TRIAL_FACTOR, _MIN_TRIAL_SIZE), 2 * value):
-                raised = self._raised(sizes, name, wanted)
+                enlarged = self._enlarged(sizes, name, wanted)
                 if (
-                    raised
-                    and (case := self._case(raised))
-                    and (raised_footprint := self._footprint(case)).grids
+                    enlarged
+                    and (case := self._case(enlarged))
+                    and (enlarged_footprint := self._footprint(case)).grids
                 ):
-                    measurements[name] = Measurement(raised, raised_footprint)
+                    measurements[name] = Measurement(enlarged, enlarged_footprint)
                     break
         return Growth(Measurement(sizes, footprint), measurements)
 
@@ -217,16 +219,17 @@ class LargeCases:
             while growing and elements(to_grow.dims, sizes) < _TARGET_ELEMENTS:
                 name = min(growing, key=lambda name: sizes[name] / start_sizes[name])
                 # The last step stops near the target, so that the strides still fit in 32 bits.
+                # A step multiplies the size by `eighths` / 8, and so at most doubles it.
                 eighths = min(math.ceil(8 * _TARGET_ELEMENTS / elements(to_grow.dims, sizes)), 16)
-                raised = self._raised(sizes, name, -(-sizes[name] * eighths // 8))
+                enlarged = self._enlarged(sizes, name, -(-sizes[name] * eighths // 8))
                 if (
-                    raised
-                    and raised[name] <= limit
-                    and growth.total_bytes(raised) <= _LARGEST_GPU_BYTES
-                    and growth.max_index_elements(raised) <= max_index_elements
-                    and growth.grids_fit(raised, self._limits)
+                    enlarged
+                    and enlarged[name] <= limit
+                    and growth.total_bytes(enlarged) <= _LARGEST_GPU_BYTES
+                    and growth.max_index_elements(enlarged) <= max_index_elements
+                    and growth.grids_fit(enlarged, self._limits)
                 ):
-                    sizes = raised
+                    sizes = enlarged
                 else:
                     growing.remove(name)
         return self._case(sizes) if elements(to_grow.dims, sizes) >= _MIN_ELEMENTS else None
@@ -254,7 +257,8 @@ class LargeCases:
                 or self._grown(growth, to_grow, usual, MOST_REAL_INTEGERS)
             ]
             # The function may refuse a large last dim, such as a head size, so the alternative
-            # grows only the outer dims. A bias needs none, since it grows with its matrix.
+            # grows only the outer dims. A tensor whose sizes are all among another's, such as a
+            # bias, needs no alternative of its own.
             is_a_part = any({*to_grow.names} < {*other.names} for other in dim_sets)
             if not (to_grow.outside or is_a_part):
                 stages = [([name], math.inf) for name in outer]
@@ -271,7 +275,7 @@ class LargeCases:
         for name in self._sizes({}):
             sizes: Sizes | None = self._sizes({})
             while sizes and growth.grids_fit(sizes, self._limits):
-                sizes = self._raised(sizes, name, 2 * sizes[name])
+                sizes = self._enlarged(sizes, name, 2 * sizes[name])
                 if sizes and (
                     growth.total_bytes(sizes) > _LARGEST_GPU_BYTES
                     or growth.max_index_elements(sizes) > MOST_REAL_INTEGERS

@@ -33,7 +33,7 @@ from . import earlier_failures, selection
 from .policy import Policy
 from .schedule import each_group_first, most_varied_first
 
-_MIN_INFERENCE_S = 10.0  # however small the budget is
+_MIN_INFERENCE_S = 10.0  # the time for inferring an op's inputs, however small its budget is
 
 # Called with a stage's title and its number of steps; what it returns is called after each step.
 Progress = Callable[[str, int], Callable[[], None]]
@@ -42,8 +42,8 @@ Progress = Callable[[str, int], Callable[[], None]]
 class CaseSource(TextEnum):
     """Where an accuracy case comes from."""
 
-    FIXED = "fixed"
-    GENERATED = "generated"
+    FIXED = "fixed"  # the same in every run, or chosen by the user
+    GENERATED = "generated"  # drawn at random from the seed
     GRADIENTS = "gradient"
 
 
@@ -82,7 +82,7 @@ class Plan:
         only_reruns: Whether those are the only cases, as in a step of a bisection.
         inferred: The result of `_infer`. It is sent to the workers, so that they do not repeat it.
         captured: The folder of a program's calls, if those are the cases.
-        most_elements: A call with a tensor of more elements than this is cut down.
+        most_elements: A captured call is shrunk until no tensor has more elements than this.
         call_counts: How many of the program's calls each of those cases stands for.
     """
 
@@ -96,7 +96,7 @@ class Plan:
         self.is_capturing = is_capturing
         self.settings, self.only_reruns = settings, bool(versions)
         self.cases_to_rerun: dict[str, list[Case]] = {Measure.ACCURACY: [], Measure.LATENCY: []}
-        self.spec_files = tuple(str(Path(file).resolve()) for file in settings.spec)
+        self.spec_files = selection.spec_files_of(settings)
         with scratch_home(), time_limit(settings.timeout):
             self.all_specs = Specs(load_specs(self.spec_files))
         # With `function=`, a spec's own file takes the place of the default implementation.
@@ -214,7 +214,8 @@ class Plan:
         """Return the element count of the case's largest input, as a measure of its memory."""
         if case.tests_overflow:  # its tensors have addresses, but take no memory
             return 0
-        if self.captured and not case.arg("call"):  # a launch or a crash has no stored tensors
+        # The argument "call" names a captured call's file. A bare launch or a crash has none.
+        if self.captured and not case.arg("call"):
             return case.numel
         return self.all_specs[case.op].inputs.elements(case)
 
@@ -293,7 +294,7 @@ class Plan:
             catalogue.prepare(ops)
 
     def latency_cases(self, on_gpu: bool, ops: Collection[str] = ()) -> list[Case]:
-        """Return the cases to time. If `ops` is given, it limits the ops of the catalogue."""
+        """Return the cases to time. If `ops` is given, aten operators outside it are left out."""
         if self.captured:
             return [case for case, count in self.workload.counts.items() if count]
         timed = [op for op in self.specs if not (ops and op.startswith(ATEN)) or op in ops]

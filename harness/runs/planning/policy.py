@@ -24,6 +24,7 @@ from ...project.config import dtype_named, one_of
 from . import known_failures
 from .supports import Support
 
+# The kinds of fault in which the call ends with an exception, and not with a wrong result.
 _REFUSALS = {Kind.RAISED, Kind.WRONG_EXCEPTION, Kind.LAUNCH_LIMIT}
 
 
@@ -114,7 +115,10 @@ class Policy:
         return outcome
 
     def gates(self, case: Case, fault: Fault) -> bool:
-        """Return whether a fault in this case makes the command fail."""
+        """Return whether a fault in this case makes the command fail.
+
+        An `excused` fault does not. It is an exception on input that the op did not have to take.
+        """
         is_known = self.known_as(case.op, case.dtype, fault.kind)
         return fault.kind.fault_class in self._fail_on and not (is_known or fault.excused)
 
@@ -148,7 +152,7 @@ def _as_promised(outcome: Outcome, is_promised: bool) -> Outcome:
         return dataclasses.replace(outcome, flags=(*outcome.flags, Flag.PROMISED))
     if fault := outcome.fault(Kind.NONDETERMINISTIC) or outcome.fault(Kind.BATCH_VARIANT):
         source_line = next((p.source for p in fault.where or () if p.certain), "")
-        cause = fault.launch or fault.config or source_line
+        cause = fault.launch or fault.config or source_line  # a launch or autotune config, as text
         reason = f"{fault.actual} ({cause})" if cause else fault.actual
         return Outcome(Status.PASS, reason=reason, flags=(Flag.DOES_NOT_HOLD,))
     return outcome

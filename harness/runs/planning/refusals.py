@@ -29,12 +29,14 @@ def refusal_in(outcome: Outcome) -> Fault | None:
 
 
 def is_grid_over_heads(spec: Spec, case: Case, refusal: Fault, limits: Limits) -> bool:
-    """Return whether an axis of a grid is too long, in a call with batches and heads.
+    """Return whether a launch was refused for too long an axis of its grid, in a call with heads.
 
-    Any model may have 65,536 rows, but few have so many batches times heads. Where the limit is on
-    the whole grid, ordinary sizes reach it.
+    Such a refusal may be excused: any model may have 65,536 rows, but few have so many batches
+    times heads. The result is False on a device that limits the whole grid's programs, because
+    ordinary sizes reach that limit.
     """
     has_heads = any(len(tensor.shape) > 3 for tensor in spec.inputs.call(case).tensors)
+    # `excess` is the grid as a multiple of its limit. It is unset for any other limit.
     is_grid = refusal.kind is Kind.LAUNCH_LIMIT and bool(refusal.excess)
     return is_grid and has_heads and not limits.grid_product
 
@@ -52,7 +54,7 @@ def nearest_declared_case(
     itself if no nearer case is valid.
     """
     inputs, listed = spec.inputs, spec.shown_dtypes(case) or ()
-    if case.values in (STORED, CAPTURED):
+    if case.values in (STORED, CAPTURED):  # it is the user's own example, or a real call
         return case
     dtypes = [*listed, *(support.dtypes or ()), *chosen_dtypes]
     if not dtypes and not refusal.deliberate:
@@ -67,12 +69,13 @@ def nearest_declared_case(
             nearest = nearest.with_layout(index, "contiguous")
     signature = inputs.signature(case)
     optional_args = [choice.name for choice in signature.choices if choice.labels[0] is None]
-    if refusal.deliberate:  # an argument that the function has must not crash it
+    # The function may reject an optional argument with its own `raise`, but must not crash on one.
+    if refusal.deliberate:
         nearest = nearest.with_args(**dict.fromkeys(optional_args))
     nearest = nearest.replace(values=signature.plain_values)
     sizes = signature.sizes_of(case)
     for size in signature.sizes:
-        if size.allowed or size.name in support.sizes:
+        if size.allowed or size.name in support.sizes:  # the user has listed its values
             continue
         if refusal.deliberate and not (spec.has_example or signature.is_batch(size.name)):
             sizes[size.name] = TILE

@@ -23,6 +23,7 @@ def most_varied_first(inputs: OpInputs, cases: Sequence[Case]) -> list[Case]:
     """
     if not cases or cases[0].op.startswith(ATEN):
         return list(cases)
+    # A case's rank is how many earlier cases have had its rarest feature.
     seen, ranks = collections.Counter[object](), {}
     for case in (case for case in cases if inputs.elements(case)):
         sizes = (
@@ -50,8 +51,8 @@ def groups_by_case(cases: Sequence[Case]) -> dict[Case, set[tuple[str, Group]]]:
 def each_group_first(cases: Sequence[Case]) -> list[Case]:
     """Return the cases in their order, but with the first of each group ahead of all the others.
 
-    The user's own example is one of them too. Among those the very large come last, since one of
-    them may take most of a budget.
+    The user's own example moves ahead too. Among the cases that move, the very large come last,
+    since one of them may take most of a budget.
     """
     groups, reached, leading = groups_by_case(cases), set[object](), set()
     for case in cases:

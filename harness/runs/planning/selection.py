@@ -29,7 +29,7 @@ from ..workloads.workload import Workload
 
 def chosen_ops(settings: Settings, users_workload: Workload | None = None) -> list[str]:
     """Return the names of the ops to run: those with a spec first, and then aten's operators."""
-    specs = load_specs(_spec_files(settings))
+    specs = load_specs(spec_files_of(settings))
     ops = [op for op in specs if settings.chooses(op)]
     for pattern in settings.op:
         if not pattern.startswith(ATEN) and not fnmatch.filter(ops, pattern):
@@ -46,7 +46,8 @@ def chosen_ops(settings: Settings, users_workload: Workload | None = None) -> li
     return ops + list(dict.fromkeys(matches))
 
 
-def _spec_files(settings: Settings) -> tuple[str, ...]:
+def spec_files_of(settings: Settings) -> tuple[str, ...]:
+    """Return the absolute path of each `--spec`."""
     return tuple(str(Path(file).resolve()) for file in settings.spec)
 
 
@@ -67,7 +68,8 @@ def of_chosen_dtypes(settings: Settings, cases: Iterable[Case]) -> list[Case]:
 def _in_chosen_dtypes(settings: Settings, inputs: OpInputs, cases: Iterable[Case]) -> list[Case]:
     """Return the valid cases in the dtypes of `--dtype`.
 
-    Most generated cases are in one dtype. If that is not chosen, they move to one that is.
+    Unless the op has cases in every dtype, most of them are in one. If that is not chosen, they
+    move to one that is: a float case to a float dtype, and any other to a dtype that is no float.
     """
     if settings.dtype and not inputs.lists_every_dtype:
         supported = {case.dtype for case in generator_fixed.fixed_cases(inputs)}
@@ -101,7 +103,11 @@ def fixed_cases(settings: Settings, spec: Spec) -> list[Case]:
 
 
 def generated_cases(settings: Settings, spec: Spec) -> list[Case]:
-    """Return the op's randomly drawn cases for the settings' seed."""
+    """Return the op's randomly drawn cases for the settings' seed.
+
+    The op gets the fraction `random_share` of the profile's number, or none if the user has chosen
+    the cases.
+    """
     profile, inputs = PROFILES[settings.profile], spec.inputs
     # Floats are what kernels are written for, so they are drawn more often.
     weighted = [dtype for dtype in inputs.dtypes for _ in range(3 if "float" in dtype else 1)]
@@ -136,7 +142,7 @@ def latency_cases(settings: Settings, spec: Spec, on_gpu: bool) -> list[Case]:
 
 def workload_of(settings: Settings) -> Workload | None:
     """Return the cases of `--shape` or of the file in `--cases`, or None if there is neither."""
-    spec_files = _spec_files(settings)
+    spec_files = spec_files_of(settings)
     if settings.shape:
         specs = [load_specs(spec_files)[op] for op in chosen_ops(settings)]
         return workload.from_shapes(settings.shape, settings.dim, specs, settings.dtype)
@@ -176,6 +182,7 @@ def _users_cases(settings: Settings, spec: Spec, measure: str) -> list[Case]:
         raise HarnessError(f"--cases {settings.cases}: an imported run has no inputs to replay")
     records = _replayable_records(run.folder, run.header.records)
     records = [record for record in records if record.measure == measure] or records
+    # A case that tests an invariant cannot be timed.
     records = [r for r in records if measure == Measure.ACCURACY or not r.invariant]
     cases = (record.to_case() for record in records if record.op == spec.name)
     return of_chosen_dtypes(settings, filter(spec.inputs.is_valid, cases))

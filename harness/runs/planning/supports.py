@@ -18,8 +18,8 @@ from ...model.errors import HarnessError
 from ...model.faults import PRECISIONS
 from ...project.config import dtype_named, one_of, promises_named
 
-# The terms that the reference may compute for a moved case, which can be far more than before when
-# two sizes are made equal.
+# The most terms that the reference may compute for a case that was moved inside the declarations.
+# Making two sizes equal can add very many.
 _MAX_WORK = 2**27
 _CASES_OUTSIDE = 2  # the cases that are kept outside each declaration of each op
 
@@ -51,6 +51,14 @@ class Support:
         """Whether anything besides invariants is declared."""
         return dataclasses.replace(self, invariants=()) != Support()
 
+    def equalized(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Return the sizes, with those that must be equal all set to the largest among them."""
+        equal = dict(sizes)
+        for names in self.equal_sizes:
+            present = [name for name in names if name in equal]
+            equal |= dict.fromkeys(present, max((equal[name] for name in present), default=0))
+        return equal
+
     def excludes(self, spec: Spec, case: Case) -> str:
         """Return the name of a declaration that the case falls outside, or an empty string."""
         tensors, sizes = spec.inputs.call(case).tensors, case.sizes
@@ -79,15 +87,16 @@ class Support:
         return next((name for name, is_outside in outside.items() if is_outside), "")
 
     def nearest_inside(self, spec: Spec, case: Case) -> Case | None:
-        """Return the case with a declared dtype, sizes and layouts, or None if there is none."""
+        """Return the case, changed to the nearest dtype, sizes and layouts that are declared.
+
+        The result is None if that changes nothing, leaves the case invalid or still outside the
+        declarations, or makes its reference too slow.
+        """
         inputs, moved = spec.inputs, case
         if self.dtypes is not None and case.dtype in FLOATS and case.dtype not in self.dtypes:
             floats = (dtype for dtype in inputs.dtypes if dtype in FLOATS and dtype in self.dtypes)
             moved = moved.replace(dtype=next(floats, case.dtype))
-        sizes = case.sizes
-        for names in self.equal_sizes:
-            present = [name for name in names if name in sizes]
-            sizes |= dict.fromkeys(present, max((sizes[name] for name in present), default=0))
+        sizes = self.equalized(case.sizes)
         for name, declared_values in self.sizes.items():
             if name in sizes and declared_values:
                 sizes[name] = min((abs(size - sizes[name]), size) for size in declared_values)[1]

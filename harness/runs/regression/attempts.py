@@ -42,7 +42,10 @@ class NightlyAttempt(msgspec.Struct, frozen=True):
         return same_device and self.vendor in ("", run.vendor) and (impl in self.impls or not known)
 
     def is_unresolved(self, nights: Sequence[Run]) -> bool:
-        """Return whether the attempt never ended, and no later night of its series replaces it."""
+        """Return whether the attempt never ended, and no later night of its series replaces it.
+
+        An attempt that failed with an error is replaced only by a complete night.
+        """
         later = (night for night in nights if night.header.started > self.started)
         return not self.ended and not any(
             self.continues(night, impl, nights)

@@ -71,7 +71,11 @@ class Baseline:
         self.noise_changes = collections.deque([0.0], maxlen=20)
 
     def implied_levels(self, record: Record) -> dict[str, ImpliedLevel]:
-        """Return the machine's level as the kernel's time and each control's time implies it."""
+        """Return the machine's level as the kernel's time and each control's time implies it.
+
+        For the kernel, `expected` compares with last night and `alternative` with the baseline.
+        For a control, `expected` compares with its usual time and `alternative` with last night.
+        """
         time = math.log(time_us(record))
         baseline = statistics.median(sample for sample, _ in self._samples)
         levels = {KERNEL: ImpliedLevel(time - self._last, time - baseline)}
@@ -86,6 +90,8 @@ class Baseline:
         kernel_change = levels[KERNEL].alternative - machine.level
         aten_change = 0.0
         if aten := levels.get(ATEN):
+            # Take the smallest of three changes: from its usual time, from last night's, and from
+            # what aten's other cases did tonight.
             aten_change = min(
                 aten.expected - machine.level,
                 aten.alternative - machine.level,

@@ -12,12 +12,16 @@ _FIRST_CALL_MARGIN_US = 500_000.0
 
 
 def has_figures(record: Record) -> bool:
-    """Return whether the record holds the figures of changing shapes."""
+    """Return whether the record holds the timings of calls that each had a new shape."""
     return record.builds is not None and (record.aten_changing_host_us or 0) > 0
 
 
 def describe_slowdown(before: Record, now: Record) -> str:
-    """Describe how `now` is worse than `before`, or return "". Both were timed on new shapes."""
+    """Describe how `now` is worse than `before`, or return "". Both were timed on new shapes.
+
+    `builds` counts the kernels that were compiled or loaded. If aten's host time has grown too, the
+    host is taken to be slower, and that much is allowed for.
+    """
     if (now.builds or 0) > (before.builds or 0):
         return f"new shapes compile or load {now.builds} kernels, up from {before.builds}"
     assert now.aten_changing_host_us and before.aten_changing_host_us

@@ -76,6 +76,7 @@ def _added_us(pair: Pair) -> float:
 def _kernel_facts(before: Record, now: Record) -> Iterator[_Facts]:
     """Yield the facts about which kernels are launched, and then those of each kernel."""
     pairs = _pairs(before.kernels, now.kernels)
+    # The kernels that are new, are gone, or are launched another number of times.
     recounted = [(a, b) for a, b in pairs if not (a and b and a.launches == b.launches)]
     if text := _launch_fact(before, now, recounted):
         yield _Facts(sum(map(_added_us, recounted)), [text])
@@ -139,7 +140,7 @@ def _resource_facts(old: LaunchedKernel, new: LaunchedKernel, limit: str | None)
     grid = _moved("grid", old.grid or None, new.grid or None, grid_text)
     if grid and limit == SpeedLimit.TOO_FEW_PROGRAMS:
         yield f"{grid.pop()} (too few programs)"
-    if was.instructions and code.instructions:
+    if was.instructions and code.instructions:  # `uses` lists features, such as tensor cores
         if lost := [use for use in was.uses if use not in code.uses]:
             yield f"no longer uses {' or '.join(lost)}"
         if gained := [use for use in code.uses if use not in was.uses]:

@@ -41,7 +41,10 @@ Levels = Mapping[str, Sequence[ImpliedLevel]]  # by role
 
 
 def _unexplained_share(implied: Sequence[ImpliedLevel], level: float) -> float:
-    """Return the share of the times that must have changed by themselves, at this level."""
+    """Return the share of the times that must have changed by themselves, at this level.
+
+    A time that has only gone back to an earlier value counts as `_RETURN_COST` of one.
+    """
     costs = []
     for expected, alternative in implied:
         if abs(expected - level) < SAME_LEVEL:
@@ -72,7 +75,11 @@ class Machine:
         return self.level - statistics.median(self._first_levels)
 
     def observe(self, implied: Levels, edited: bool) -> None:
-        """Estimate tonight's level. `edited` says that the source or a library has changed."""
+        """Estimate tonight's level. `edited` says that the source or a library has changed.
+
+        The candidates are last night's level and the median that each role's times imply. The one
+        with the lowest `cost` is chosen, and then refined.
+        """
         if not implied.get(ATEN):  # kernels alone cannot tell their change from the machine's
             self.aten_level = self.level
             return

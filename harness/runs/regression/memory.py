@@ -15,7 +15,7 @@ _LEAST_BYTES = 2**20
 
 
 def is_markedly_more(more: int, less: int, record: Record) -> bool:
-    """Return whether two amounts of extra memory differ by enough to matter in this case."""
+    """Return whether `more` bytes of extra memory exceed `less` by enough to matter in a case."""
     of_case = _SHARE_OF_BYTES_MOVED * (record.bytes_moved or 0)
     return more - less > max(_SHARE_OF_BASELINE * less, of_case, _LEAST_BYTES)
 

@@ -36,9 +36,9 @@ from .verdicts import (
     version_changes,
 )
 
-CaseKey = tuple[Measure, str]  # with the case's id
+CaseKey = tuple[Measure, str]  # accuracy or latency, and the case's id
 _TRACKED = (Measure.ACCURACY, Measure.LATENCY)
-_STATES = {CaseVerdict.SLOWER: "slower", CaseVerdict.MORE_MEMORY: "using more memory"}
+_STATE_WORDS = {CaseVerdict.SLOWER: "slower", CaseVerdict.MORE_MEMORY: "using more memory"}
 _RANKS = {verdict: rank for rank, verdict in enumerate(CaseVerdict)}
 
 
@@ -113,6 +113,7 @@ class RunSeries:
             if record.failures:
                 faults = (fault for fault in _faults_of(record) if fault in fault_starts)
                 fault_began = next((fault_starts[fault] for fault in faults), None)
+                # With `--against`, a class of fault that the base has too does not gate.
                 in_base = () if self._is_nightly else track.fault_classes or ()
                 gates = record.gates(fail_on.difference(in_base))
             confirmation = None
@@ -153,7 +154,13 @@ class RunSeries:
     ) -> None:
         """Assess the cases that an earlier run judged and this one did not.
 
-        A case that gated, or whose function is gone, stays missing until the user accepts it.
+        A case that gated, or whose function is gone, stays missing until the user accepts it. If
+        many cases are missing for no known reason, a nightly run also gets a doubt.
+
+        Parameters:
+            present: This run's records, with or without a verdict.
+            missing: The cases to assess.
+            accepted: The cases that the user has accepted in this run.
         """
         settings, unexplained = run.settings, 0
         for key in missing:
@@ -165,12 +172,12 @@ class RunSeries:
                 reason = "the function is no longer there"
             else:
                 reason = (tonight.reason if tonight else "") or "this run has no verdict on it"
-            # A clean refusal of input that the user never showed ends an earlier failure.
+            # An exception on input that the op does not have to take ends an earlier failure.
             is_excused = tonight is not None and any(fault.excused for fault in tonight.faults)
             if key in accepted or (gated and is_excused and self._is_nightly):
                 del self._last_judged[key], self._tracks[key]
             elif gated and self._is_nightly:
-                state = _STATES.get(earlier.verdict, "failing")
+                state = _STATE_WORDS.get(earlier.verdict, "failing")
                 reason = f"it was {state} in {night.label}, and {reason}"
                 still_open = Assessment(
                     CaseVerdict.MISSING, reason, since=earlier.since, last_good=earlier.last_good

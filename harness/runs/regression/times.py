@@ -12,9 +12,9 @@ from ...model.record import DISCREDITING, Evidence, Record
 from .verdicts import TIME_CHANGED, CaseVerdict
 
 MIN_CHANGE = math.log(1.03)  # a smaller change is never reported
+_MIN_CHANGE_US = 0.5  # nor is a change of fewer microseconds than this
 MIN_REMAINDER = math.log(1.025)  # a slowdown stays open while this much of it is left
 MIN_SUSPECT = math.log(1.02)  # a change of this size is measured again, and the mean decides
-_MIN_CHANGE_US = 0.5  # nor is a change of fewer microseconds than this
 _MIN_BEYOND_ATEN = math.log(1.025)  # a kernel must move this much more than aten did
 _FALSE_ALARM_RATE = 0.01  # for a whole run, before the second measurement
 
@@ -60,7 +60,7 @@ def time_us(record: Record) -> float:
 
 
 def standard_error(record: Record) -> float:
-    """Return the standard error of the log time, taken as a quarter of its interval."""
+    """Return the standard error of the log time: a quarter of its confidence interval's width."""
     low, high = record.time_low_us or 0, record.time_high_us or 0
     return math.log(high / low) / 4 if min(low, high) > 0 else 0.0
 

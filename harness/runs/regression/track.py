@@ -28,7 +28,10 @@ from .times import (
 )
 from .verdicts import COSTLIER, TIME_CHANGED, Assessment, CaseVerdict, Night
 
+# The verdicts that `harness accept` can clear. `COSTLIER` is "slower" and "more memory".
 ACCEPTABLE = (*COSTLIER, CaseVerdict.ERROR_GROWN, CaseVerdict.UNSURE)
+# An error has grown if its share of the bound is up by both this factor and this margin.
+_ERROR_FACTOR, _ERROR_MARGIN = 1.5, 0.15
 _UNCHANGED = Assessment(CaseVerdict.SAME)
 
 
@@ -41,7 +44,8 @@ class CaseTrack:
     """The history of one case's accuracy or latency. Call `step` with its record of each night."""
 
     def __init__(self, machine: Machine) -> None:
-        self.fault_classes: set[FaultClass] | None = None  # when it was last judged, if ever
+        # The classes of its faults when it was last judged, or None if it never was.
+        self.fault_classes: set[FaultClass] | None = None
         self._machine = machine
         self._last_passed: Night | None = None
         self._last_good: Night | None = None  # it passed, with no slowdown or grown error
@@ -161,7 +165,8 @@ class CaseTrack:
         old, new = baseline.error_ratio or 0.0, record.error_ratio
         # The ratio also grows when a `bound-scale` is removed, so the absolute error must grow too.
         new_absolute = 1 if record.max_abs_error is None else record.max_abs_error
-        if new > 1.5 * old and new > old + 0.15 and new_absolute > (baseline.max_abs_error or 0):
+        has_grown = new > _ERROR_FACTOR * old and new > old + _ERROR_MARGIN
+        if has_grown and new_absolute > (baseline.max_abs_error or 0):
             since = self._open_since.setdefault(CaseVerdict.ERROR_GROWN, night)
             reason = "still within the bound"
             return Assessment(CaseVerdict.ERROR_GROWN, reason, old, new, since, self._last_good)
@@ -197,7 +202,11 @@ class CaseTrack:
         confirmation: Record | None,
         base_confirmation: Record | None,
     ) -> Assessment:
-        """Assess a case's time against its baseline and any second timing; update the baseline."""
+        """Assess a case's time against its baseline and any second timing; update the baseline.
+
+        Each timing method (`record.method`) has a baseline of its own. An open slowdown stays open
+        while `MIN_REMAINDER` of it is left, even if tonight's change alone would not be reported.
+        """
         if record.evidence != Evidence.MEASURED:
             return Assessment(CaseVerdict.SAME, "right both times; only GPU times are compared")
         if not is_timed(record):

@@ -31,7 +31,7 @@ class CaseVerdict(TextEnum):
 
 
 TIME_CHANGED = (CaseVerdict.SLOWER, CaseVerdict.FASTER)
-COSTLIER = (CaseVerdict.SLOWER, CaseVerdict.MORE_MEMORY)  # these fail even a right result
+COSTLIER = (CaseVerdict.SLOWER, CaseVerdict.MORE_MEMORY)  # these gate even if results are right
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ def total_case_counts(parts: Sequence[CaseCounts]) -> CaseCounts:
 
 def ops_without_a_kernel(records: Sequence[Record]) -> list[tuple[str, str]]:
     """Return each implementation and op that left all the work to PyTorch, in forward cases."""
+    # A record's `own_kernel` says whether its call ran a kernel other than PyTorch's.
     launched: dict[tuple[str, str], bool] = collections.defaultdict(bool)
     for record in records:
         if record.own_kernel is not None and record.compared_values and not record.is_gradient:

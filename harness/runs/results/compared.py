@@ -98,6 +98,7 @@ def missed_on_target(comparison: Comparison) -> list[str]:
         if record.case_id in reasons and not target.missing_dtype_for(record.case_id)
     ]
     records = records_in(target.rows(Measure.ACCURACY))
+    # The gaps that the target has by itself are already among its own doubts.
     reported = {(gap.op, gap.missed) for gap in gaps_in(records, Settings())}
     gaps = [g for g in gaps_in(records + not_run, Settings()) if (g.op, g.missed) not in reported]
     return [f"Target: {line}" for line in gap_lines(gaps)]

@@ -100,7 +100,10 @@ def _settings_that_limit_sizes(record: Record) -> str:
 
 
 def _missed_groups(records: Sequence[Record]) -> Iterator[tuple[Group, list[Record]]]:
-    """Yield each group that has no compared case, with those of its cases that could have been."""
+    """Yield each group in which no value was compared, with the cases that the user could unblock.
+
+    A group with no such case is not yielded, and so does not prevent a pass.
+    """
     checked = [record for record in records if record.measure == Measure.ACCURACY]
     if not any(record.obstacle in _ADVICE for record in checked):
         return
@@ -127,8 +130,8 @@ def _is_accepted(record: Record) -> bool:
 
 def _could_be_compared(record: Record, group: Group) -> bool:
     """Return whether the user could remove the obstacle that kept this case uncompared."""
-    # Special values, such as ties and NaN, may by their nature have no single right result. So may
-    # a case of an aten operator, which is the same in every run and which the user cannot change.
+    # A group of special values (`of_values`), such as ties or NaN, may by its nature have no single
+    # right result. So may a case of an aten operator, which the user cannot change.
     may_have_no_single_answer = group.of_values or record.op.startswith(ATEN)
     if may_have_no_single_answer and record.obstacle == Obstacle.NO_SINGLE_ANSWER:
         return False
@@ -146,7 +149,8 @@ def _should_have_compared(records: Sequence[Record], settings: Settings) -> list
     # An op that takes no integers is right to refuse them.
     refused_dtypes = {record.dtype for record in supported if Flag.BOTH_RAISE in record.flags}
     expected = [r for r in supported if "float" in r.dtype or r.dtype not in refused_dtypes]
-    # A program may call an operator only on empty tensors, as in making a cache.
+    # A captured call has the argument "call". A program may use an operator only on empty tensors,
+    # as in making a cache.
     if records[0].op.startswith(ATEN) and records[0].to_case().arg("call"):
         expected = [record for record in expected if Flag.EMPTY not in record.flags]
     # A benchmark may leave out what is too large for the device, and says so.

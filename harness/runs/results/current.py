@@ -71,7 +71,11 @@ def results_of_run(run: Run, impl: str, warnings: list[str]) -> CurrentResults:
 
 
 def current_results(runs: Sequence[Run], impl: str, warnings: list[str]) -> CurrentResults:
-    """Merge `runs`, which hold `impl`, have one `device_key`, and come oldest first."""
+    """Merge `runs`, which hold `impl`, have one `device_key`, and come oldest first.
+
+    Each case keeps its newest result, unless `_keeps_older` says otherwise. A record that an op is
+    not provided is dropped if the op also has results.
+    """
     newest, newest_damage = runs[-1], list[str]()
     fail_on = newest.settings.fail_on
     by_case: dict[tuple[str, ...], StoredResult] = {}
@@ -133,8 +137,8 @@ def _is_same_version(one: Run, other: Run, impl: str) -> bool:
 def _covers(later: Run, run: Run, impl: str, measure: str, op: str, dtype: str | None) -> bool:
     """Return whether `later` replaces what `run` found for this measure, op and dtype.
 
-    It does if it ran a profile for them, or found that the op is gone. A `dtype` of None means
-    every dtype.
+    It does if it ran a profile's cases for them, or if its settings chose the op and the code no
+    longer had it. A `dtype` of None means every dtype.
     """
     settings, ops = later.settings, later.header.ops.get(impl, {}).get(measure, ())
     if not ops or later.has_users_cases or (settings.dtype and dtype not in settings.dtype):
@@ -159,7 +163,7 @@ def _is_outdated(run: Run, impl: str, later_versions: Sequence[Run]) -> bool:
 
 
 def _is_repeated_by(run: Run, later: Run, impl: str) -> bool:
-    """Return whether `run` found nothing, and `later` ran the same cases again."""
+    """Return whether `run` found no bug, and `later` ran the same cases again."""
     return (
         run.complete
         and not run.header.findings

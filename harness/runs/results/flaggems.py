@@ -125,7 +125,7 @@ class _Importer:
         self.where = f"{op}, {dtype}, {call}"
         aten_ms, ms = _positive_number(aten_ms, op), _positive_number(ms, op)
         measured: dict[str, Any] = {}
-        if op in _OPS:
+        if op in _OPS:  # only a built-in op's call can be turned into a full case
             case = _case(op, dtype_named(dtype), ast.literal_eval(str(call)))
             tensor_bytes = case.numel * _ITEM_BYTES.get(case.dtype, 1)
             measured["bytes_moved"] = _TENSORS_MOVED.get(op, 1) * tensor_bytes

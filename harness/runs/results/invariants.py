@@ -37,7 +37,11 @@ class InvariantResult(msgspec.Struct, frozen=True):
 
 
 def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
-    """Return whether an invariant holds (None if it was not checked), and the grounds."""
+    """Return whether an invariant holds (None if it was not checked), and the grounds.
+
+    It does not hold if any record fails, or has an overflow even where that is excused. A pass
+    proves nothing if no offset of the case was seen to reach 2^31 (`BELOW_THE_LIMIT`).
+    """
     for record in records:
         overflows = [fault for fault in record.faults if fault.kind is Kind.OFFSET_OVERFLOW]
         if faults := record.failures or overflows:
@@ -49,6 +53,7 @@ def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
     passes = [r for r in records if r.status is Status.PASS and Flag.BELOW_THE_LIMIT not in r.flags]
     if not passes:
         return None, records[0].reason
+    # Quote the first pass of each test, with and without another autotune config.
     one_of_each = {
         (record.invariant, record.to_case().config > 0): record for record in passes[::-1]
     }
@@ -59,6 +64,7 @@ def invariant_results(records: Iterable[Record]) -> Iterator[InvariantResult]:
     """Yield whether each invariant holds, for each implementation and op that it applies to."""
     groups = collections.defaultdict(list)
     tested = (r for r in records if r.invariant)
+    # An op with no batch dim has no rows to keep apart, so it is listed only if it promised to.
     applying = (
         r for r in tested if r.obstacle is not Obstacle.NO_BATCH or Flag.PROMISED in r.flags
     )

@@ -28,7 +28,7 @@ _COMMANDS = {
 
 
 def adopt(run: Run, name: str, impl: str = DEFAULT_IMPL) -> None:
-    """Ship a run's results of `impl` as a reference run, without its samples or local paths."""
+    """Save a run's results of `impl` as the reference run `name`, with no raw times or paths."""
     shutil.rmtree(folder := REFERENCE_RUNS / name, ignore_errors=True)
     folder.mkdir(parents=True)
     records = [record for record in run.records([]) if record.impl == impl]

@@ -118,7 +118,8 @@ def _best_evidence(
 ) -> list[CurrentResults]:
     """Return the results of the device with the strongest evidence, and then of weaker ones.
 
-    A weaker device only adds what the stronger lack, such as an op's accuracy or its latency.
+    Weaker evidence only adds what the stronger lacks, such as an op's accuracy or its latency. Of
+    several devices with the same evidence, only the newest is used.
     """
     parts: list[CurrentResults] = []
     covered: set[tuple[str, str]] = set()

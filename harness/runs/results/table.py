@@ -46,19 +46,22 @@ def _plain_fault(fault: Fault) -> dict[str, Any]:
     return {**msgspec.to_builtins(fault), "class": fault.kind.fault_class.value}
 
 
-def _sorts_of(case: Mapping[str, Any]) -> frozenset[str]:
+def _input_labels(case: Mapping[str, Any]) -> frozenset[str]:
     """Return the labels of a stored case's input, such as large, strided or "NaN in the input"."""
     size = max(case.get("shape", ()), default=0)
-    return _sorts(
+    return _cached_labels(
         size > TILE, size > LARGEST_TILE, bool(case.get("layouts")), case.get("values", "")
     )
 
 
 @functools.cache
-def _sorts(is_large: bool, is_very_large: bool, is_strided: bool, values: str) -> frozenset[str]:
-    """Return the labels for `_sorts_of`. `values` names the case's input distribution."""
+def _cached_labels(
+    is_large: bool, is_very_large: bool, is_strided: bool, values: str
+) -> frozenset[str]:
+    """Return the labels for `_input_labels`. `values` names the case's input distribution."""
     distribution = values.rpartition(":")[2]
     special = [each.name for each in SPECIAL_VALUES if distribution in each.distributions]
+    # The distribution "ends" gives integers their lowest and highest valid values.
     others = {LARGE: is_large, STRIDED: is_strided, UNUSUAL: special or distribution == "ends"}
     others[f"sizes above {LARGEST_TILE:,}"] = is_very_large
     return frozenset([*special, *(sort for sort, holds in others.items() if holds)])
@@ -67,7 +70,9 @@ def _sorts(is_large: bool, is_very_large: bool, is_strided: bool, values: str) -
 def _fallbacks(records: Sequence[Record]) -> Iterator[bool]:
     """Yield whether PyTorch did the work of each record's call, in place of the implementation.
 
-    A library with no kernel at all builds aten's ops from others, and that is its own work.
+    That is so if the call ran no kernel of its own (`own_kernel`), or if the aten ops that it
+    called (`dispatches`) include the one that it implements. A library that never runs a kernel
+    composes aten's ops from others by design, so only the second test applies to it.
     """
     with_kernels = {record.impl for record in records if record.own_kernel}
     for record in records:
@@ -100,7 +105,7 @@ def _derived_cells(result: StoredResult) -> dict[str, Any]:
         "earlier_version": result.earlier_version,
         "dtype": record.dtype,
         "invariant": record.invariant,
-        "sorts": _sorts_of(record.case or {}),
+        "sorts": _input_labels(record.case or {}),  # the sorts of input, by which reports group
     }
     if (case := record.case) and "shape" in case:
         row["dtype"] = case["dtype"]
@@ -145,9 +150,9 @@ def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) ->
     missing_dtypes = {dtype for vendor in vendors if vendor for dtype in vendor.missing_dtypes}
     implementations = tuple(map(_side_implementation, parts))
     current = (row["source_record"] for row in rows if not row["earlier_version"])
-    facts = tuple(msgspec.to_builtins(list(invariant_results(current))))
+    invariants = tuple(msgspec.to_builtins(list(invariant_results(current))))
     table = pd.DataFrame(columns)
-    return Side(label, table, sources, implementations, tuple(sorted(missing_dtypes)), facts)
+    return Side(label, table, sources, implementations, tuple(sorted(missing_dtypes)), invariants)
 
 
 def title_for(impl: str, runs: Sequence[Run]) -> str:
@@ -202,6 +207,8 @@ def _source(results: Sequence[StoredResult]) -> Source:
         nightly=header.command == "nightly",
         complete=run.complete,
         notes=header.notes,
-        findings=tuple({**msgspec.to_builtins(f), "sorts": _sorts_of(f.case)} for f in findings),
+        findings=tuple(
+            {**msgspec.to_builtins(f), "sorts": _input_labels(f.case)} for f in findings
+        ),
         left_out={impl: ops for impl, ops in (header.left_out or {}).items() if impl in impls},
     )

@@ -33,7 +33,7 @@ def judge_run(run: Run, records: Sequence[Record], fail_on: Collection[str]) -> 
 
 
 def is_complete(records: Sequence[Record], implementations: int) -> bool:
-    """Return whether that many implementations have a verdict, and no case ended in an error."""
+    """Return whether each of the run's `implementations` has a judged case, and none an error."""
     judged = {record.impl for record in records if record.status in JUDGED}
     return len(judged) == implementations and all(r.status != Status.ERROR for r in records)
 
@@ -53,6 +53,7 @@ def doubts_about(
     """
     doubts = [f"Run {run.id} is damaged: {description}" for description in damage]
     doubts += run.header.program.doubts if run.header.program else ()
+    # An absent op has a reason only if the user asked for it.
     absent = [record for record in records if record.status == Status.NOT_PROVIDED]
     doubts += dict.fromkeys(record.reason for record in absent if record.reason)
     if errors := [record for record in records if record.status == Status.ERROR]:
@@ -68,7 +69,10 @@ def doubts_about(
 
 
 def gap_lines(gaps: Sequence[Gap]) -> list[str]:
-    """Return a line for each gap or, if there are many, one for those that have the same advice."""
+    """Return a line for each gap (an op that lacks compared values), or fewer if there are many.
+
+    The gaps that have the same advice then share a line.
+    """
     if len(gaps) <= _MAX_GAP_LINES:
         return list(map(str, gaps))
     ops = collections.defaultdict(list)

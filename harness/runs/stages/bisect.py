@@ -73,7 +73,8 @@ class Bisection:
             and (not chosen.dtype or case.record.dtype in chosen.dtype)
         }
         self._errors: dict[str, str] = {}  # why a commit could not be judged
-        self._unsure: set[tuple[str, CaseKey]] = set()  # with the commit
+        # Each commit and case whose time was too noisy to judge in every try.
+        self._unsure: set[tuple[str, CaseKey]] = set()
 
     def _span(self, regression: AssessedCase) -> Span:
         """Return the ids of the last run without the regression, or "", and the first with it."""
@@ -143,7 +144,10 @@ class Bisection:
     def _search(
         self, trees: Worktrees, span: Span, keys: set[CaseKey], progress: Progress
     ) -> Iterator[tuple[FirstBad | str, Set[CaseKey]]]:
-        """Yield groups of `keys`, each with its commit or with the reason why it has none."""
+        """Yield groups of the cases `keys`, each with its commit or the reason why it has none.
+
+        Only the cases that regress again when the span's two commits run together are bisected.
+        """
         good_run, bad_run = self._runs.get(span[0]), self._runs[span[1]]
         if good_run is None or not self._commit(good_run) or not self._commit(bad_run):
             yield "no night with a commit has seen it right", keys
@@ -261,7 +265,7 @@ class Bisection:
             key = case_key(case.record)
             if case.verdict == CaseVerdict.MISSING or key not in keys:
                 continue
-            is_wrong = case.gates and case.verdict not in COSTLIER
+            is_wrong = case.gates and case.verdict not in COSTLIER  # not just slower or larger
             if (sought := self._verdict_to_find(key)) == CaseVerdict.NEWLY_FAILING:
                 worse[key] = is_wrong
             elif is_wrong:  # a wrong result has neither a time nor a figure for its memory

@@ -28,6 +28,7 @@ def time_changing(
         return {}
 
     def ask(name: str, worker: Worker, first_case: Case) -> dict[str, Any]:
+        # The shapes change from that of the op's first small timed case.
         start = plan.specs[first_case.op].timed_cases(0, True)[0].replace(dtype=first_case.dtype)
         worker.restart()
         with contextlib.suppress(WorkerLostError):

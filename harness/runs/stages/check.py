@@ -46,7 +46,7 @@ class _Check:
         self._unexplained: collections.deque[tuple[Case, Fault]] = collections.deque()
         self._groups = groups_by_case(cases)
         self._compared_groups: set[object] = set()
-        # Cases with more programs than the interpreter takes. They are recorded last.
+        # Cases whose grids have more programs than the interpreter runs. They are stored last.
         self._too_many_programs: dict[Case, Outcome] = {}
         self.recorded = 0
         self.stopped = False  # by `--exitfirst`
@@ -72,8 +72,8 @@ class _Check:
                 retried_ops.add(case.op)
                 self._schedule.requeue(case)
             else:
-                self._record(case, self._too_many_programs[case])
-        self._checker.ops_with_raised_limit |= retried_ops
+                self._store_outcome(case, self._too_many_programs[case])
+        self._checker.ops_allowed_more_programs |= retried_ops
         self._judge_scheduled(lambda: None)
 
     @property
@@ -110,7 +110,7 @@ class _Check:
         progress(f"check the invariants of {self._checker.name}", 0)
         judged = []
         for case, outcome in invariants.judged(candidates):
-            self._record(case, outcome)
+            self._store_outcome(case, outcome)
             judged.append(case)
         return judged
 
@@ -148,12 +148,12 @@ class _Check:
         if outcome.obstacle is Obstacle.TOO_MANY_PROGRAMS and case not in self._too_many_programs:
             self._too_many_programs[case] = outcome
         else:
-            self._record(case, outcome)
+            self._store_outcome(case, outcome)
 
     def _is_in(self, group: object, case: Case) -> bool:
         return group in self._groups[case]
 
-    def _record(self, case: Case, outcome: Outcome) -> None:
+    def _store_outcome(self, case: Case, outcome: Outcome) -> None:
         """Record a case's outcome, and queue the first fault of each kind to be explained."""
         plan = self._job.plan
         self._job.journal.record(
@@ -215,7 +215,7 @@ def check(
     for number, implementation in enumerate(plan.implementations, 1):
         name = implementation.name
         checker = job.executor.checker(name)
-        provided = [op for op in plan.specs if op in checker.provided]
+        provided = job.provided_ops(checker)
         if len(provided) > _MANY_OPS:
             progress(f"choose the cases of {len(provided):,} ops", 0)
         cases = checker.inside_declarations(plan.accuracy_cases(name, provided))
@@ -224,7 +224,7 @@ def check(
             job.executor.notes.append(
                 f"Each autotuner tried at most {limit} configurations; `--profile long` tries all."
             )
-        job.record_provided(checker, Measure.ACCURACY)
+        job.record_absent_ops(checker, Measure.ACCURACY)
         job.record_left_out(checker, {case.op for case in cases})
         todo = [case for case in cases if not journal.has(Measure.ACCURACY, name, case)]
         impl_check = _Check(job, checker, todo, should_explain)
@@ -235,6 +235,7 @@ def check(
             todo += impl_check.judge_invariants(progress)
         job.executor.notes += config_notes(impl_check.records)
         findings = [finding for finding in journal.run.header.findings if finding.impl == name]
+        # A resumed run with no case left may already have its final findings, with tried scripts.
         if todo or all(finding.repro_status is None for finding in findings):
             impl_check.explain_all(progress)
         job.executor.stop_checkers()

@@ -35,7 +35,7 @@ def _build_with_triton(worker: Worker, launch: Launch) -> Built:
 def _builder(job: Job) -> Builder:
     """Return the function that compiles a launch for the job's vendor."""
     vendor = job.executor.vendor
-    if vendor.target[0] == "npu":
+    if vendor.target[0] == "npu":  # Ascend's compiler runs in a process of its own
         compiler = Compiler("ascend_stages.py", True)
         job.executor.enter_context(contextlib.closing(compiler))
         return lambda worker, launch: compiler.build(launch)
@@ -55,7 +55,8 @@ def compile_all(architectures: Sequence[str], job: Job, progress: Progress) -> N
     for impl in plan.implementations:
         for architecture in architectures:
             checker = job.executor.checker(impl.name, record_for=architecture)
-            ops = job.record_provided(checker, Measure.COMPILE)
+            job.record_absent_ops(checker, Measure.COMPILE)
+            ops = job.provided_ops(checker)
             cases = dict.fromkeys(
                 plan.accuracy_cases(impl.name, ops) + plan.latency_cases(True, ops)
             )
@@ -80,17 +81,20 @@ def _compile(
     build: Builder,
     progress: Progress,
 ) -> None:
-    """Collect the launches that the cases make, build each distinct one, and record the results."""
+    """Collect the launches that the cases make, build each distinct one, and store the results.
 
-    def record(case: Case, outcome: Outcome, **fields: Any) -> None:
+    A launch that exceeds a limit of the vendor, such as the grid's size, fails without a build.
+    """
+
+    def store_outcome(case: Case, outcome: Outcome, **fields: Any) -> None:
         fields["architecture"] = architecture
         job.journal.record(Measure.COMPILE, checker.name, case, outcome, **fields)
 
-    def record_launch(
+    def store_launch_outcome(
         case: Case, outcome: Outcome, launch: Launch, programs: int, **fields: Any
     ) -> None:
         fields["programs_per_core"] = programs / job.executor.vendor.cores
-        record(case, checker.apply_policy(case, outcome), kernel=str(launch), **fields)
+        store_outcome(case, checker.apply_policy(case, outcome), kernel=str(launch), **fields)
 
     def launches_of(worker: Worker, case: Case) -> Any:
         try:
@@ -109,10 +113,10 @@ def _compile(
     for case in cases:
         launches, outcome = recorded[case]
         if outcome:
-            record(case, outcome)
+            store_outcome(case, outcome)
         for recorded_launch in dict.fromkeys(launches):
             if recorded_launch.limit:
-                record_launch(
+                store_launch_outcome(
                     case,
                     failed(Kind.LAUNCH_LIMIT, recorded_launch.limit),
                     recorded_launch.launch,
@@ -130,10 +134,10 @@ def _compile(
     step = progress(f"build for {architecture}", len(first_cases))
     for launch, built in checker.pool.each(build, first_cases):
         outcome = failed(Kind.COMPILE_ERROR, built.error) if built.error else Outcome(Status.PASS)
-        if built.unasked:
+        if built.unasked:  # why the launch did not get as far as the compiler
             outcome = skipped(Obstacle.HARNESS, built.unasked)
         for case in first_cases[launch].values():
-            record_launch(case, outcome, launch, max_programs[launch], **built.figures)
+            store_launch_outcome(case, outcome, launch, max_programs[launch], **built.figures)
         step()
 
 

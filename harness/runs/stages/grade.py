@@ -96,23 +96,23 @@ class Grader(contextlib.ExitStack):
         kinds = self.enter_context(cluster.connected(settings))
         return max(kinds, key=lambda nodes: nodes.jobs)  # one device, so that times compare
 
-    def _pool(self, for_lines: bool = False) -> Pool:
+    def _pool(self, for_locating: bool = False) -> Pool:
         """Return the workers that grade, starting them on first use.
 
-        With `for_lines`, return a smaller pool that uses Triton's interpreter, to find the source
-        line of a fault that was seen on a GPU.
+        With `for_locating`, return a smaller pool that uses Triton's interpreter, to find the
+        source line of a fault that was seen on a GPU.
         """
         with self._lock:
-            if for_lines not in self._pools:
-                vendor, emulate = self._site.vendor.name, self._emulate or for_lines
+            if for_locating not in self._pools:
+                vendor, emulate = self._site.vendor.name, self._emulate or for_locating
                 setup = Setup(
                     (), vendor, emulate, server=f"{SERVICE}:GradingServer", preload=SERVICE
                 )
-                site = ThisMachine(Settings(vendor=vendor), False) if for_lines else self._site
-                size = math.ceil(self.jobs / 4) if for_lines else self.jobs
+                site = ThisMachine(Settings(vendor=vendor), False) if for_locating else self._site
+                size = math.ceil(self.jobs / 4) if for_locating else self.jobs
                 start = functools.partial(site.workers, setup, size, False)
-                self._pools[for_lines] = self.enter_context(Pool(start(), start))
-            return self._pools[for_lines]
+                self._pools[for_locating] = self.enter_context(Pool(start(), start))
+            return self._pools[for_locating]
 
     def environment(self) -> dict[str, str]:
         """Return the name of the device, and the versions of the software."""
@@ -155,8 +155,8 @@ class Grader(contextlib.ExitStack):
         crowded_out = []
         for future in as_completed(futures):
             graded = future.result()
-            is_open = graded.grade.verdict in (Verdict.CORRECT, Verdict.NOT_CHECKED)
-            if graded.lacked_memory and is_open and min(len(pairs), self.jobs) > 1:
+            is_not_rejected = graded.grade.verdict in (Verdict.CORRECT, Verdict.NOT_CHECKED)
+            if graded.lacked_memory and is_not_rejected and min(len(pairs), self.jobs) > 1:
                 crowded_out.append(futures[future])
             else:
                 yield futures[future], graded.grade
@@ -188,7 +188,7 @@ class Grader(contextlib.ExitStack):
                 return graded
             note = f"only the problem's own sizes were tried, after this in its worker: {lost}"
             return Graded(graded.grade.replace(notes=(*graded.grade.notes, note)))
-        if graded.to_locate:
+        if graded.to_locate:  # the failing case and its fault
             locate = LocateRequest(request, *graded.to_locate)
             with contextlib.suppress(WorkerLostError):
                 places = (

@@ -105,24 +105,21 @@ class InvariantCheck:
                 return Footprint(failure=ended.outcome.reason)
 
         for number, variant in enumerate(chooser.call_variants):
-            for plain in chooser.multi_tile_case(variant, GRADIENT) or chooser.multi_tile_case(
-                variant
-            ):
+            # A gradient case is preferred, since it launches the backward kernels too.
+            with_backward = chooser.multi_tile_case(variant, GRADIENT)
+            for plain in with_backward or chooser.multi_tile_case(variant):
                 plain = next(iter(chooser.in_half_precision([plain])), plain)
                 limits = self._job.executor.vendor.limits
                 large = LargeCases(chooser.spec, chooser.support, limits, plain, footprint)
                 if failure := large.plain_footprint.failure:
                     reason = f"it does not run on hollow tensors: {failure}"
                     judged[large.plain_case] = skipped(Obstacle.NOT_EMULATED, reason)
-                is_main = number == 0 and not op.startswith(ATEN)
-                tries = [
-                    *(
-                        large.offset_overflow_cases()
-                        if is_main
-                        else large.offset_overflow_cases(max_count=2)
-                    )
-                ]
-                if not (tries or number) and large.plain_footprint.grids:
+                # The commonest way of calling an op gets the most cases, unless it is aten's op.
+                if number == 0 and not op.startswith(ATEN):
+                    tries = list(large.offset_overflow_cases())
+                else:
+                    tries = list(large.offset_overflow_cases(max_count=2))
+                if number == 0 and not tries and large.plain_footprint.grids:
                     reason = "no sizes that it takes, and that a GPU holds, give 2^31 elements"
                     judged[large.plain_case] = skipped(Obstacle.HARNESS, reason)
                 if op not in self._ops_past_launch_limit:
@@ -140,6 +137,7 @@ class InvariantCheck:
         An op's invariants share a time budget as large as that of its other cases. A promised
         invariant is judged even when that is spent.
         """
+        # These two invariants need right values to start from.
         if case.op in self._always_wrong and case.invariant in (ISOLATION, TRAINING):
             return [(case, skipped(Obstacle.HARNESS, "the op gets no ordinary case right"))]
         checker, began = self._checker, time.monotonic()

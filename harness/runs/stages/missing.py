@@ -107,5 +107,6 @@ def make_missing(
     if vendor.target[0] == "npu" and not ascend.is_set_up():
         yield "Nothing was compiled for ascend: run `harness compile --vendor ascend --setup`."
     elif vendor.name != "cpu" and not is_stored(Measure.COMPILE, Evidence.COMPILED):
+        # Build only for the architecture that emulation stands in for.
         emulated = [name for name in vendor.architectures if name.endswith(str(vendor.target[1]))]
         yield from run_stage("compile", functools.partial(compile_all, emulated))

@@ -45,7 +45,7 @@ def prepare_from_history(job: Job, progress: Progress) -> None:
 
 
 def confirm_suspects(job: Job, progress: Progress) -> None:
-    """Time each case that seems to have changed again, in a new process."""
+    """Time the suspects a second time, in a new process."""
     if not job.executor.on_gpu:
         return
     run = job.journal.run

@@ -101,7 +101,7 @@ def _spec_of(
 def _refuse_results_that_cannot_be_compared(prepared: PreparedCase) -> None:
     """Raise HarnessError if the reference's results are not all real tensors or numbers."""
     forward = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
-    for name, value in forward.contract.others.items():
+    for name, value in forward.contract.others.items():  # the results of other types
         if isinstance(value, np.ndarray | np.generic | complex):
             kind = type(value).__name__
             raise HarnessError(f"the reference's {name} has the type {kind}; return a tensor")
@@ -151,6 +151,7 @@ def judge_call(
                 _refuse_results_that_cannot_be_compared(prepared)
             return declarations.apply(tried, outcome)
 
+        # A gradient case judges the forward pass too. If it cannot run, the forward case does.
         unchecked_gradients, outcome = "", None
         if spec.has_gradient(case):
             outcome = outcome_of(case.replace(scenario=GRADIENT))

@@ -30,6 +30,7 @@ from ...project.implementations import EAGER_ATEN, Implementation
 from ...store.folder import CAPTURED_FOLDER, writing_to
 from ..executing.job import Job, open_job
 from ..planning.plan import Plan, Progress
+from ..planning.selection import spec_files_of
 from ..results.verdict import RunVerdict
 from ..workloads.capture import Capture, CaptureSettings, capture
 from .commands import Interrupted
@@ -38,16 +39,15 @@ from .program_findings import explain_calls
 from .program_records import keep_calls
 from .program_summary import notes_of, summary_of
 
-# By profile: the seconds for capturing, and as many for judging; and the elements that are stored
-# of a call that is too large to store whole.
+# For each profile, a number of seconds and a number of elements. Capturing may take those seconds,
+# and so may judging. Of a call that is too large to store whole, that many elements are stored.
 _BUDGETS = {"quick": (20.0, 2**16), "default": (60.0, 2**18), "long": (600.0, 2**21)}
 
 
 def _functions_of(settings: Settings) -> dict[str, dict[str, str]]:
     """Return where the tracer is to find the function of each chosen spec."""
-    files = tuple(str(Path(file).resolve()) for file in settings.spec)
     with scratch_home(), time_limit(settings.timeout):
-        specs = [spec for spec in load_specs(files).values() if spec.file]
+        specs = [spec for spec in load_specs(spec_files_of(settings)).values() if spec.file]
     if specs and not any(spec.function for spec in specs):
         raise HarnessError(
             f"to capture the calls of {specs[0].name}, its spec must say where the function "
@@ -90,11 +90,13 @@ def _with_the_programs_kernels(
 ) -> tuple[Settings, str]:
     """Return settings under which a worker uses the same kernels as the program did.
 
-    The second result says why no worker can do that, or is "" if one can.
+    A kernel here is a library's function that the program ran in place of an aten op. The second
+    result says why no worker can use them, or is "" if one can.
     """
     kernels = [kernel for call in logged.calls for kernel in call.kernels]
     kernels += [signature.kernel for _, signature in logged.unfinished if signature.kernel]
-    if impl:  # by its path, which tells the built-in kernels from no choice at all
+    # It is named by its path, since the default name "ops" would mean that none was chosen.
+    if impl:
         return replace(settings, impl=(impl.module or impl.path,)), ""
     if not kernels:
         return replace(settings, impl=(DEFAULT_IMPL if settings.spec else EAGER_ATEN,)), ""

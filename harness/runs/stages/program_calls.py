@@ -6,7 +6,8 @@ gradients; the first of each op that a library such as FlagGems replaces; and th
 numbers, of which one result says next to nothing.
 
 A call's error ratio is its worst error divided by the bound on that error. The calls of least
-margin are those that pass with the highest ratios.
+margin are those that pass with the highest ratios. The tracer gives each call a `Priority`, and a
+lower number is judged sooner.
 """
 
 import dataclasses
@@ -41,16 +42,16 @@ _BUDGET_SHARES = (math.inf, 1.0, 0.8, 0.2, 0.15)
 _EARLIER_SHARE = 0.5  # a further share, for calls that came before the first wrong one
 _REPLAY_SHARE = 0.5  # a further share, for the calls that are made again
 _MARGIN_SHARE = 0.1  # a further share, for the calls that seem nearest to their bounds
-_MARGIN_COST = 2  # a true margin takes at least this many times as long as a verdict
+_MARGIN_COST = 2  # an exact error ratio takes at least this many times as long as a verdict
 SHOWN_MARGINS = 5  # the number of ops in the table of least margins
 _ENOUGH_FAILURES = 3  # of one op; its later calls are then left alone
-# Calls of a spec's function are made again if they are at least this pressing.
-_MOST_REPLAYED = Priority.UNUSUAL_VALUES
+# Calls of a spec's function are made again if their priority is this or comes before it.
+_LAST_PRIORITY_TO_REPLAY = Priority.UNUSUAL_VALUES
 _RANDOM_ELEMENTS = 2**14  # a random call is made again at this size, and many times over
 INTERPRETED_ELEMENTS = 2**14  # with no GPU, any other call is made again at this size
 
 
-class CaseVerdict(NamedTuple):
+class JudgedCall(NamedTuple):
     """The outcome of one case that stands for a call."""
 
     call: LoggedCall
@@ -59,12 +60,12 @@ class CaseVerdict(NamedTuple):
 
 
 def passing_error_ratio(outcome: Outcome) -> float:
-    """Return the worst error as a share of the bound, or 0 unless the call is plainly within it."""
+    """Return the error ratio of a pass that has no flag or remark, and 0 for any other outcome."""
     is_plain = outcome.status == Status.PASS and not (outcome.flags or outcome.faults)
     return (outcome.error_ratio or 0.0) if is_plain else 0.0
 
 
-def has_only_a_verdict(call: LoggedCall) -> bool:
+def is_judged_quickly(call: LoggedCall) -> bool:
     """Return whether the call is judged in the quick way, which overstates its error ratio."""
     return call.priority > Priority.NEW_SIGNATURE
 
@@ -95,7 +96,7 @@ class CallJudge:
         self._has_library = any(call.kernels for call in logged.calls)
         self._loading = threading.Lock()
         self.recorded: dict[LoggedCall, Outcome] = {}
-        self.replayed: list[CaseVerdict] = []
+        self.replayed: list[JudgedCall] = []
         self.with_true_margin: set[LoggedCall] = set()
         self._failed: list[LoggedCall] = []
         self._seconds: dict[LoggedCall, float] = {}  # that judging each call's results took
@@ -124,9 +125,9 @@ class CallJudge:
         is_on_host = self._job.executor.on_gpu and call.signature.devices == ["cpu"]
         return is_on_host or self._has_library
 
-    def verdicts(self) -> list[CaseVerdict]:
+    def verdicts(self) -> list[JudgedCall]:
         """Return every verdict so far, in the order of the program."""
-        recorded = [CaseVerdict(call, self.cases[call], o) for call, o in self.recorded.items()]
+        recorded = [JudgedCall(call, self.cases[call], o) for call, o in self.recorded.items()]
         return sorted([*recorded, *self.replayed], key=lambda verdict: verdict.call.moment.time)
 
     def judge_all(self, progress: Progress) -> None:
@@ -138,6 +139,7 @@ class CallJudge:
         calls.sort(key=lambda call: call.priority)
         has_results = [c for c in calls if (c.results or c.raised) and c not in self.random]
         self._judge_recorded(has_results, progress)
+        # The first call of each op, dtype and device, with a library's kernel and without one.
         firsts: dict[object, LoggedCall] = {}
         for call in calls:
             kind_of_call = (
@@ -153,7 +155,11 @@ class CallJudge:
             for call in calls
             if not (call in self.recorded and self.recorded[call].has_failed)
             and not self.would_replay_another_kernel(call)
-            and (call in of_aten if call.op.startswith(ATEN) else call.priority <= _MOST_REPLAYED)
+            and (
+                call in of_aten
+                if call.op.startswith(ATEN)
+                else call.priority <= _LAST_PRIORITY_TO_REPLAY
+            )
         ]
         if again and (checker := self.checker()):
             self._replay(checker, again, progress)
@@ -161,7 +167,11 @@ class CallJudge:
     # The recorded results.
 
     def _judge_recorded(self, calls: Sequence[LoggedCall], progress: Progress) -> None:
-        """Judge stored results within the budget, then more calls from before the first fault."""
+        """Judge the calls' stored results, within the budget.
+
+        If one is wrong, more of the calls before it are judged, to find the first that went wrong.
+        Otherwise the margins are measured.
+        """
         executor = self._job.executor
         size = max(min(executor.jobs, len(calls) // 20), 1)
         with executor.recorded_pool(size) as pool:
@@ -222,9 +232,8 @@ class CallJudge:
         """Judge the calls in the pool, skipping any past its deadline or after enough failures."""
 
         def judge(worker: Worker, call: LoggedCall) -> None:
-            if (began := time.monotonic()) < deadline_of(call) and not self.follows_enough_failures(
-                call
-            ):
+            began = time.monotonic()
+            if began < deadline_of(call) and not self.comes_after_enough_failures(call):
                 self.recorded[call] = outcome = self._outcome_of(worker, call)
                 self._seconds[call] = time.monotonic() - began
                 self._failed += [call] if outcome.status == Status.FAULT else []
@@ -232,7 +241,7 @@ class CallJudge:
         for _ in pool.each(judge, calls):
             step()
 
-    def follows_enough_failures(self, call: LoggedCall) -> bool:
+    def comes_after_enough_failures(self, call: LoggedCall) -> bool:
         """Return whether enough earlier calls of its op have failed, or any with `--exitfirst`."""
         earlier = [other for other in self._failed if other.moment.time < call.moment.time]
         if earlier and self._job.plan.settings.exitfirst:
@@ -250,7 +259,7 @@ class CallJudge:
         results = call.results and str(Path(plan.captured or "", "spool", call.results))
 
         def judged(tolerance: Tolerance) -> Outcome:
-            if has_only_a_verdict(call) and not runs_all_shadows:
+            if is_judged_quickly(call) and not runs_all_shadows:
                 tolerance = dataclasses.replace(tolerance, verdict_only=True)
             request = JudgeRecorded(case, tolerance, results, tuple(call.shared), runs_all_shadows)
             try:
@@ -284,7 +293,7 @@ class CallJudge:
             todo.append((call, case))
             if spec.has_gradient(case):
                 todo.append((call, case.replace(scenario=GRADIENT)))
-        # Only these judge a gradient or a random call at all, so they come first.
+        # Gradients and random calls come first, since no stored result has judged them.
         todo.sort(key=lambda pair: not (pair[1].scenario or pair[0] in self.random))
         deadline = functools.cache(lambda: time.monotonic() + _REPLAY_SHARE * self._budget_s)
 
@@ -293,7 +302,7 @@ class CallJudge:
                 outcome = checker.judge_again(
                     worker, pair[1], left_s=max(left_s, self._budget_s / 2)
                 )
-                self.replayed.append(CaseVerdict(*pair, outcome))
+                self.replayed.append(JudgedCall(*pair, outcome))
 
         step = progress("make some calls again, under guard", len(todo))
         for _ in checker.pool.each(replay, todo):

@@ -27,10 +27,10 @@ from ..explaining.findings import Cause
 from ..explaining.severity import severity_of
 from ..planning.plan import Progress
 from ..workloads.capture import Capture, LaunchFault, LoggedCall, LoggedSignature, Moment
-from .program_calls import INTERPRETED_ELEMENTS, CallJudge, CaseVerdict
+from .program_calls import INTERPRETED_ELEMENTS, CallJudge, JudgedCall
 
 _MOST_SHRUNK = 12  # how many findings are shrunk, since each takes some seconds
-# These say what the program's own calls showed, whatever the shrunk case shows.
+# A finding takes these fields from the program's own calls, and the others from its shrunk case.
 _FIELDS_OF_THE_PROGRAM = ("cases", "dtypes", "severity", "ordinary_input", "relative_error", "size")
 _CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
@@ -71,7 +71,7 @@ def _with_call_site(moment: Moment, finding: Finding) -> FindingInTime:
 
 
 def _reproduce(
-    judge: CallJudge, checker: Checker, worker: Worker, wrong: tuple[CaseVerdict, Fault]
+    judge: CallJudge, checker: Checker, worker: Worker, wrong: tuple[JudgedCall, Fault]
 ) -> tuple[Case, Fault] | str:
     """Make a wrong call again in a worker, first at a small size and then as it was stored.
 
@@ -91,14 +91,19 @@ def _reproduce(
 
 
 def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterator[FindingInTime]:
-    """Yield a finding per op and kind of fault in the calls, shrunk where it reproduces."""
-    groups: dict[tuple[str, Kind], list[tuple[CaseVerdict, Fault]]] = collections.defaultdict(list)
+    """Yield a finding for the first wrong call of each op and kind of fault.
+
+    The first few calls that gate are made again in a worker. If the fault shows there, the finding
+    has the shrunk case, a line and a script. Otherwise it has the call as it was, and says why.
+    """
+    groups: dict[tuple[str, Kind], list[tuple[JudgedCall, Fault]]] = collections.defaultdict(list)
     for verdict in judge.verdicts():
         for fault in verdict.outcome.faults:
             if not fault.known:
                 groups[verdict.call.op, fault.kind].append((verdict, fault))
     firsts = [group[0] for group in groups.values()]
-    again: dict[tuple[CaseVerdict, Fault], tuple[Case, Fault] | str] = {}
+    # What `_reproduce` has returned for each wrong call.
+    again: dict[tuple[JudgedCall, Fault], tuple[Case, Fault] | str] = {}
     shrunk: list[Finding] = []
     policy = job.plan.policy
     gating = [(verdict, fault) for verdict, fault in firsts if policy.gates(verdict.case, fault)]
@@ -118,14 +123,15 @@ def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterat
         finding = Cause(case, fault, [], failures).finding(judge.impl, inputs, "", wrong in gating)
         seen = again.get(wrong, f"only the first {_MOST_SHRUNK} findings are")
         if isinstance(seen, tuple):
-            its = [f for f in shrunk if f.op == call.op and seen[1].kind in (f.kind, *f.also)]
-            if its and its[0] not in unused:
-                continue  # an earlier call, with another kind of fault, has the same cause
-            if its:
-                unused.remove(its[0])
-                also = tuple(sorted({*its[0].also, fault.kind} - {its[0].kind}))
+            # A finding's `also` has the other kinds of fault that have the same cause.
+            matches = (f for f in shrunk if f.op == call.op and seen[1].kind in (f.kind, *f.also))
+            if match := next(matches, None):
+                if match not in unused:
+                    continue  # an earlier call, with another kind of fault, has the same cause
+                unused.remove(match)
+                also = tuple(sorted({*match.also, fault.kind} - {match.kind}))
                 of_program = {name: getattr(finding, name) for name in _FIELDS_OF_THE_PROGRAM}
-                finding = replace(its[0], also=also, **of_program)
+                finding = replace(match, also=also, **of_program)
         if finding.gates and not finding.repro:
             note = judge.why_no_replay or (
                 seen if isinstance(seen, str) else "it fails only at times"
@@ -141,7 +147,10 @@ def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterat
 
 
 def _who_computed(judge: CallJudge, call: LoggedCall) -> str:
-    """Say whose kernel ran, if that is not simply the implementation's kernel for the op."""
+    """Return a hint on whose code computed a wrong aten call, or "" if that is as expected.
+
+    The hint names any kernel of another op or library, or says that aten itself computed it.
+    """
     if not call.op.startswith(ATEN):
         return ""
     if others := [
@@ -201,17 +210,17 @@ def _finding_in_launch(job: Job, impl: str, launch: LaunchFault) -> FindingInTim
 
 def explain_calls(job: Job, logged: Capture, judge: CallJudge, progress: Progress) -> None:
     """Store the run's findings. Those that fail it come first, in the order of the program."""
-    timed, impl = list(_findings_in_calls(job, judge, progress)), judge.impl
+    with_moments, impl = list(_findings_in_calls(job, judge, progress)), judge.impl
     # Later launches may fail only because an earlier one did, so each kind of fault counts once.
     first_of_kind = {launch.kind: launch for launch in reversed(logged.launch_faults)}
-    timed += [_finding_in_launch(job, impl, launch) for launch in first_of_kind.values()]
+    with_moments += [_finding_in_launch(job, impl, launch) for launch in first_of_kind.values()]
     if crash := crashed_call(logged):
         call, fault = crash.signature.call_text({}), Fault(Kind.CRASH, crash.actual)
         note = "not looked for, since the call did not come to its end"
         finding = _finding_without_a_stored_call(
             job, impl, crash.signature, call, fault, where_note=note
         )
-        timed.append(_with_call_site(crash.moment, finding))
-    timed.sort(key=lambda pair: (not pair[1].gates, pair[0].time))
-    findings = [finding for _, finding in timed]
+        with_moments.append(_with_call_site(crash.moment, finding))
+    with_moments.sort(key=lambda pair: (not pair[1].gates, pair[0].time))
+    findings = [finding for _, finding in with_moments]
     job.journal.add_findings(findings[:1] if job.plan.settings.exitfirst else findings, impl)

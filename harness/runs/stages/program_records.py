@@ -16,15 +16,16 @@ from ...model.faults import JUDGED, Status
 from ...model.record import Measure
 from ..executing.job import Job
 from ..workloads.capture import Capture, LoggedCall, LoggedSignature
-from .program_calls import CaseVerdict, has_only_a_verdict
+from .program_calls import JudgedCall, is_judged_quickly
 
 
-def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[CaseVerdict]) -> None:
+def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[JudgedCall]) -> None:
     """Record and index the calls that are wrong or are worth replaying, and delete the others.
 
     An aten call that the harness cannot judge gets no record. It is counted in the summary, but
     does not make the verdict inconclusive, because the user could do nothing about it.
     """
+    # The first calls of each op and signature are kept, and so are those with unusual values.
     wanted = [v for v in verdicts if v.outcome.faults or v.call.priority <= Priority.UNUSUAL_VALUES]
     judged = dict.fromkeys(v.call for v in wanted if v.outcome.status in JUDGED)
     entries: dict[str, captured.Entry] = {}
@@ -33,7 +34,7 @@ def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[CaseVerd
             a_step = (same.calls_a_step or 0) + (entry.calls_a_step or 0)
             entry = captured.Entry(entry.op, entry.key, same.calls + entry.calls, a_step or None)
         entries[entry.key] = entry
-    worst: dict[Case, CaseVerdict] = {}
+    worst: dict[Case, JudgedCall] = {}
     for verdict in sorted(wanted, key=_rank):
         is_aten = verdict.call.op.startswith(ATEN)
         if verdict.outcome.status in (*JUDGED, Status.UNSUPPORTED) or not is_aten:
@@ -41,9 +42,10 @@ def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[CaseVerd
     for case, (call, _, outcome) in sorted(
         worst.items(), key=lambda item: item[1].call.moment.time
     ):
+        # A gradient case, or a call that was shrunk for its replay, stands for no real calls.
         is_as_made = case in job.plan.call_counts and call.key in entries
         count = entries[call.key].calls if is_as_made else None
-        if has_only_a_verdict(call) and outcome.status == Status.PASS:
+        if is_judged_quickly(call) and outcome.status == Status.PASS:
             outcome = dataclasses.replace(outcome, error_ratio=None, aten_error_ratio=None)
         job.journal.record(Measure.ACCURACY, impl, case, outcome, count=count)
     assert job.plan.captured
@@ -68,7 +70,7 @@ def _entries(calls: Sequence[LoggedCall], logged: Capture) -> Iterator[captured.
         yield from (captured.Entry(call.op, call.key) for call in others)
 
 
-def _rank(verdict: CaseVerdict) -> tuple[bool, ...]:
+def _rank(verdict: JudgedCall) -> tuple[bool, ...]:
     """Return a sort key: failures, then faults that do not fail, passes, and unjudged calls."""
     outcome = verdict.outcome
     return not outcome.has_failed, not outcome.faults, outcome.status not in JUDGED
@@ -80,4 +82,4 @@ def _keep_only(folder: Path, entries: list[captured.Entry]) -> None:
     needed = {file for entry in entries for file in captured.files_of(folder, entry.key)}
     for file in {*folder.glob("calls/*"), *folder.glob("tensors/*")} - needed:
         file.unlink()
-    shutil.rmtree(folder / "spool", ignore_errors=True)
+    shutil.rmtree(folder / "spool", ignore_errors=True)  # the tracer's logs and the calls' results

@@ -21,7 +21,7 @@ from .program_calls import SHOWN_MARGINS, CallJudge, passing_error_ratio
 from .program_findings import crashed_call
 
 # The grounds on which a result outside its bound may still pass.
-_ALLOWANCES = {
+_GROUNDS_FOR_A_PASS = {
     Flag.NO_WORSE: "no worse than the reference in the same dtype",
     Flag.OTHER_ROUNDING: "as precise as the inputs",
 }
@@ -37,7 +37,7 @@ def _why_not_judged(judge: CallJudge, logged: Capture) -> dict[LoggedSignature, 
             reasons[call.signature] = "it is random, and not drawn by the device or library checked"
         elif call in judge.random:
             reasons[call.signature] = "it is random, and only the op's first call is made again"
-        elif judge.follows_enough_failures(call):
+        elif judge.comes_after_enough_failures(call):
             reasons[call.signature] = "earlier calls had failed already"
         else:
             reasons[call.signature] = OVER_BUDGET
@@ -48,7 +48,7 @@ def _why_not_judged(judge: CallJudge, logged: Capture) -> dict[LoggedSignature, 
     return reasons
 
 
-def _least_margin(judge: CallJudge) -> tuple[Margin, ...]:
+def _nearest_to_their_bounds(judge: CallJudge) -> tuple[Margin, ...]:
     """Return the passing calls that came nearest to their bounds, one for each op."""
     margins = [
         Margin(call.op, ratio, site.module, call.moment.step, site.phase, judge.cases[call].id)
@@ -60,7 +60,9 @@ def _least_margin(judge: CallJudge) -> tuple[Margin, ...]:
     return tuple(sorted(by_op.values(), key=lambda m: -m.error_ratio)[:SHOWN_MARGINS])
 
 
-def _switch_off(job: Job, logged: Capture, judge: CallJudge) -> tuple[tuple[str, ...], str]:
+def _kernels_to_switch_off(
+    job: Job, logged: Capture, judge: CallJudge
+) -> tuple[tuple[str, ...], str]:
     """Return the names of the faulty kernels, and a line of code that disables them.
 
     The line is "" unless they all belong to one library whose `enable` takes `unused=`.
@@ -79,7 +81,7 @@ def _switch_off(job: Job, logged: Capture, judge: CallJudge) -> tuple[tuple[str,
 
 def notes_of(judge: CallJudge) -> Iterator[str]:
     """Yield notes on calls that pass only by an allowance, and on gradients not judged."""
-    for flag, why in _ALLOWANCES.items():
+    for flag, why in _GROUNDS_FOR_A_PASS.items():
         if ops := [call.op for call, _, outcome in judge.verdicts() if flag in outcome.flags]:
             calls = f"{counted(len(ops), 'call')} of {abbreviated_list(sorted(set(ops)), 4)}"
             yield f"Outside the bound, but {why}: {calls}."
@@ -98,7 +100,7 @@ def summary_of(
         not_judged[reason][signature.op] += signature.calls
     judged = {verdict.call for verdict in judge.verdicts() if verdict.outcome.status in JUDGED}
     covered = {call.signature for call in judged}
-    switch_off, code = _switch_off(job, logged, judge)
+    switch_off, code = _kernels_to_switch_off(job, logged, judge)
     assert job.plan.captured
     tensors = job.plan.captured / "tensors"
     return Program(
@@ -115,7 +117,7 @@ def summary_of(
         launches=logged.counts["launches"],
         watched_launches=logged.counts["watched_launches"],
         guarded_launches=logged.counts["guarded_launches"],
-        least_margin=_least_margin(judge),
+        least_margin=_nearest_to_their_bounds(judge),
         switch_off=switch_off,
         switch_off_code=code,
         doubts=tuple(_reasons_to_be_inconclusive(logged, judge, settings, reasons)),

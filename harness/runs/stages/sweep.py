@@ -45,7 +45,8 @@ class Sweep(contextlib.ExitStack):
         for impl in job.plan.implementations:
             job.executor.stop_checkers()  # on a cluster, their workers may hold the only device
             self._checkers[impl.name] = checker = job.executor.checker(impl.name, 1)
-            self.ops[impl.name] = job.record_provided(checker, Measure.LATENCY)
+            job.record_absent_ops(checker, Measure.LATENCY)
+            self.ops[impl.name] = job.provided_ops(checker)
         job.executor.stop_checkers()
 
     @functools.cached_property
@@ -89,19 +90,17 @@ class Sweep(contextlib.ExitStack):
         records: dict[Case, dict[str, Record]] = {}
         for case, timings in self._timers.each(self._time, cases):
             records[case] = {
-                name: self._record(name, case, timing)
+                name: self._store_timing(name, case, timing)
                 for name, timing in timings.items()
                 if not self._job.journal.has(self._measure, name, case)
             }
             step()
         return records
 
-    def _record(self, name: str, case: Case, timing: Timing) -> Record:
+    def _store_timing(self, name: str, case: Case, timing: Timing) -> Record:
         """Record a case's timing and outcome in the journal, and return the record."""
-        journal, outcome = (
-            self._job.journal,
-            self._checkers[name].apply_policy(case, timing.outcome),
-        )
+        journal = self._job.journal
+        outcome = self._checkers[name].apply_policy(case, timing.outcome)
         figures = {**timing.figures, "count": self._job.plan.workload.counts.get(case)}
         if timing.figures:
             figures |= self.changing.get((name, case), {})
@@ -153,7 +152,7 @@ class Sweep(contextlib.ExitStack):
         If profiling crashes or hangs, the time is kept with a note, and this implementation's op is
         not profiled again.
         """
-        if "gbps" not in timing.figures:
+        if "gbps" not in timing.figures:  # only a trusted time gets a bandwidth
             return timing
         if (name, case.op) not in self._profile_failures:
             try:

@@ -1,8 +1,9 @@
 """Finding faster tile sizes for the built-in kernels on this GPU, and saving them.
 
-The kernels look up their *tile* (block sizes, warps and splits) in a JSON table, which has an entry
-for each *kind* of shape. Kinds and tiles are both held as `Fields`, the tuple of their values. A
-*launch plan* is a tile as it is fitted to one case.
+The kernels look up their config in a JSON table, which has an entry for each *kind* of shape. The
+table calls a config a *tile*, though like a `triton.Config` it has warps and splits besides block
+sizes. Kinds and tiles are both held as `Fields`, the tuple of their values. A *launch plan* is a
+tile as it is fitted to one case.
 
 Compiling is most of the work, so many workers compile, without running anything on the GPU. One
 more times each kind as soon as its cases are compiled. The table is written only at the end, since
@@ -33,9 +34,8 @@ from ..planning.plan import Plan, Progress, require_cases
 from .tune_log import KindTimes, TuningLog
 
 CASES = Path(__file__).with_name("tune_cases.csv")  # some for each entry of the table
-_SEED = (
-    1  # of the generated cases, so that those which `harness bench` times by default stay unseen
-)
+# Not the default seed, so that the tiles are not tuned on the cases that `harness bench` times.
+_SEED = 1
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ def tune(
     """Time candidate tiles on the user's cases or the built-in ones, and save the fastest.
 
     It goes on from where an earlier call stopped. After `seconds` it times no further kind.
+    `most_candidates` limits the tiles that are tried for each kind.
     """
     deadline = time.monotonic() + seconds
     plan = Plan(settings if settings.has_users_cases else replace(settings, cases=str(CASES)))
@@ -68,6 +69,7 @@ def tune(
         listed = plan.latency_cases(True)
         if not settings.has_users_cases:  # A new tile must not slow the standard cases either.
             listed += Plan(replace(settings, seed=_SEED)).latency_cases(True)
+        # An op whose first tensor is only written, such as `exponential_`, is not tuned.
         cases = [
             case
             for case in dict.fromkeys(listed)

@@ -1,8 +1,8 @@
 """What an unfinished `harness tune` has measured, kept in a file so that the next one goes on.
 
-Tuning chooses a *tile* (block sizes, warps and splits) for each entry of the kernels' table. Each
-entry serves one class of shapes, which is called a *kind*. Kinds and tiles are both held as
-`Fields`, the tuple of their fields' values.
+Tuning chooses a config (block sizes, warps and splits) for each entry of the kernels' table, which
+calls it a *tile*. Each entry serves one class of shapes, which is called a *kind*. Kinds and tiles
+are both held as `Fields`, the tuple of their fields' values.
 """
 
 import contextlib

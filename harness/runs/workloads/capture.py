@@ -151,7 +151,7 @@ class Capture:
 def capture(command: Sequence[str], settings: CaptureSettings, stdout: IO[str] | None) -> Capture:
     """Run a program to its end, or until the user interrupts it, and return what was captured."""
     folder = Path(settings.folder)
-    for name in ("calls", "tensors", "spool"):
+    for name in ("calls", "tensors", "spool"):  # the last holds the logs and the calls' results
         (folder / name).mkdir()
     (folder / ".gitignore").write_text("*\n")
     environment = {"HARNESS_CAPTURE": json.dumps(dataclasses.asdict(settings))}
@@ -172,14 +172,18 @@ def _events_in(log: Path) -> Iterator[dict[str, Any]]:
 
 
 def _read_process(log: Path, logged: Capture) -> None:
-    """Add the events and the counts of one process to `logged`."""
+    """Add the events and the counts of one process to `logged`.
+
+    Beside its log of events, the process has left a file of integers: the `COUNTERS`, and then the
+    number of calls of each signature. A call that raised is kept only if nothing caught the error.
+    """
     counts = array.array("q", log.with_suffix(".counts").read_bytes())
-    head = dict(zip(COUNTERS, counts, strict=False))
-    logged.counts.update({name: head[name] for name in LAUNCH_COUNTS})
-    logged.spent_s = max(logged.spent_s, head["spent_ms"] / 1000)
+    counters = dict(zip(COUNTERS, counts, strict=False))
+    logged.counts.update({name: counters[name] for name in LAUNCH_COUNTS})
+    logged.spent_s = max(logged.spent_s, counters["spent_ms"] / 1000)
     # A step is one of an optimizer or, in a program that has none, a call of the model.
-    counts_steps = head["steps"] > 0 or not head["model_calls"]
-    logged.steps = max(logged.steps, head["steps" if counts_steps else "model_calls"])
+    counts_steps = counters["steps"] > 0 or not counters["model_calls"]
+    logged.steps = max(logged.steps, counters["steps" if counts_steps else "model_calls"])
     sites: dict[int, CallSite] = {}
     signatures: dict[int, LoggedSignature] = {}
     raised: dict[str, LoggedCall] = {}
@@ -230,6 +234,7 @@ def _read_process(log: Path, logged: Capture) -> None:
         elif kind == "fatal":
             raise HarnessError(event["message"])
     logged.signatures += (each for each in signatures.values() if each.calls)  # a launch has none
-    if head["signature"]:
-        moment = moment_of({**head, "time": 2**63})
-        logged.unfinished.append((moment, signatures[head["signature"] - 1]))
+    # If a call was running when the process ended, this is its signature's number plus one.
+    if counters["signature"]:
+        moment = moment_of({**counters, "time": 2**63})
+        logged.unfinished.append((moment, signatures[counters["signature"] - 1]))

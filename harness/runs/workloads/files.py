@@ -66,7 +66,11 @@ def is_yaml(path: Path) -> bool:
 
 
 def read_rows(path: Path, is_op: Callable[[str], bool]) -> Iterator[Row]:
-    """Yield the rows. `is_op` says which keys of a YAML file name an op; it skips the others."""
+    """Yield the file's rows.
+
+    `is_op` says which top-level keys of a YAML file name a known op. Any other key gives one row
+    with only an `op`, and its value is not read.
+    """
     text = read_text(path, MAX_BYTES)
     rows = _yaml_rows(text, is_op) if is_yaml(path) else _csv_rows(text)
     for number, row in enumerate(rows):
@@ -118,6 +122,7 @@ def _csv_rows(text: str) -> Iterator[Row]:
             line, done, cells = first + 2 + done, reader.line_num, _rejoined(cells, delimiter)
             if cells == [_END]:
                 break
+            # The further lines that a quoted cell has taken into this row.
             swallowed = body[line - first - 1 : done]
             if done == len(body) or any(_is_a_case(each, names, delimiter) for each in swallowed):
                 raise RowError(line, "a quote opens here and does not close, so rows would be lost")
@@ -181,6 +186,7 @@ class _Loader(yaml.CSafeLoader):
                     node.start_mark.line + 1, f"the key {twice} comes twice from here on"
                 )
         self.flatten_mapping(node)
+        # Drop the repeats that `<<` merges give, which nested merges would multiply exponentially.
         node.value = list({id(key): (key, value) for key, value in node.value}.values())
         mapping = _Mapping(self.construct_mapping(node, deep=True))
         mapping.line = node.start_mark.line + 1

@@ -167,7 +167,11 @@ def _cases(inputs: OpInputs, row: Mapping[str, str], dtypes: Sequence[str]) -> I
 
 
 def _layouts(inputs: OpInputs, case: Case, text: str) -> list[str]:
-    """Return the layouts that a cell gives: each tensor's strides joined by `/`, or one for all."""
+    """Return each tensor's layout, from the text of a row's `strides` cell.
+
+    The text has each tensor's strides, separated by `/`. If it has only one set, that applies to
+    every tensor that has the first one's shape.
+    """
     parts = [part.strip() for part in text.split("/")]
     shapes = [tensor.shape for tensor in inputs.call(case).tensors]
     if text and len(parts) > len(shapes):
