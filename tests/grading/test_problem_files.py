@@ -197,6 +197,16 @@ def test_a_task_has_its_output_buffer_and_keeps_its_sign(tmp_path):
     assert not inputs.is_in_domain(inputs.workload_cases[0].replace(values=SIGNED))
 
 
+def test_each_form_of_a_tasks_own_verdict_is_understood(tmp_path):
+    with (write_task(tmp_path) / "reference.py").open("a") as reference:
+        reference.write("def check_implementation(data, output): return output\n")
+    problem = load(tmp_path).problem
+    right = ((True, ""), "", [], None, True, torch.tensor(True))
+    wrong = ((False, "off"), "off", ["off"], False, torch.tensor(False))
+    verdicts = [problem.accepts(problem.workloads[0], [()], x, None) for x in (*right, *wrong)]
+    assert verdicts == [True] * len(right) + [False] * len(wrong)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU takes the problem's own sizes")
 def test_a_large_kernelbench_spec_is_made_smaller_with_no_gpu(tmp_path):
     (file := tmp_path / "large.py").write_text(MODEL.format(batch_size=2**16, features=2**15))

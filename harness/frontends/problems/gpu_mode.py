@@ -95,8 +95,10 @@ class GpuModeTask(Problem):
     def accepts(self, workload: Workload, args: Sequence[Any], actual: Any, expected: Any) -> bool:
         """Return whether the task's own `check_implementation` accepts the result."""
         answer = self._module.check_implementation(*args, actual)
-        # Older tasks return a list or a text of complaints, and newer ones (passed, message).
-        return bool(answer[0]) if isinstance(answer, tuple) else answer is True or not answer
+        if isinstance(answer, tuple):  # newer tasks return (passed, message)
+            return bool(answer[0])
+        # Older ones return their complaints, or just whether the result is right.
+        return not answer if answer is None or isinstance(answer, str | list) else bool(answer)
 
 
 def _is_size(value: Any) -> bool:
