@@ -17,7 +17,7 @@ from harness.devices.vendors.adapters import adapter_for
 from harness.frontends.captured import folder as captured
 from harness.frontends.loading import load_specs
 from harness.frontends.tracer.harness_capture import host, storing
-from harness.frontends.tracer.harness_capture.arguments import Arguments, results_in
+from harness.frontends.tracer.harness_capture.arguments import Arguments, items_of, results_in
 from harness.frontends.tracer.harness_capture.capture_files import CaptureFiles
 from harness.frontends.tracer.harness_capture.host import bits_on_host, range_of, values_of
 from harness.frontends.tracer.harness_capture.libraries import _kernel_of
@@ -139,6 +139,14 @@ def test_a_part_of_a_call_is_right_exactly_if_the_call_is(folder, op):
         result[(-1,) * result.dim()] += 0.01
 
     assert recorded_verdict(folder, store(folder, op, CALLS[op](), spoil_the_last)).faults
+
+
+def test_a_call_on_lists_is_split_although_it_starts_with_a_number(folder):
+    items = items_of((0.9, [randn(3), randn(4)]), {})
+    assert len(items) == 2
+    for args, _ in items:
+        event = store(folder, aten._foreach_pow.ScalarAndTensor, args)
+        assert recorded_verdict(folder, event).status == "pass"
 
 
 def test_a_norms_gradient_that_is_too_large_is_judged_without_its_sums(folder, monkeypatch):

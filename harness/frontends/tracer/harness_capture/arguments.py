@@ -105,7 +105,8 @@ def results_in(returned: Any, name: str = "result") -> dict[str, torch.Tensor]:
 
 def items_of(args: Any, kwargs: Any) -> list[tuple[Any, Any]]:
     """Split a call on lists of tensors into calls on lists of one tensor each."""
-    count = len(args[0])
+    # The first argument may be a number, as in `_foreach_pow(beta, steps)`.
+    count = next(len(x) for x in args if isinstance(x, list | tuple))
 
     def item(value: Any, index: int) -> Any:
         is_per_item = isinstance(value, list | tuple) and len(value) == count
