@@ -141,6 +141,15 @@ def test_a_part_of_a_call_is_right_exactly_if_the_call_is(folder, op):
     assert recorded_verdict(folder, store(folder, op, CALLS[op](), spoil_the_last)).faults
 
 
+@pytest.mark.parametrize("shape", [(30, 40), (30, 40, 9)], ids=str)
+def test_no_dim_that_a_mask_indexes_is_cut(folder, shape):
+    x, mask = randn(*shape), randn(30, 40) > 2
+    for op, rest in ((aten.index.Tensor, ()), (aten.index_put_.default, (torch.tensor(1.0),))):
+        event = store(folder, op, (x, [mask], *rest))
+        assert event["is_part"] == (len(shape) == 3)
+        assert recorded_verdict(folder, event).status == "pass"
+
+
 def test_a_call_on_lists_is_split_although_it_starts_with_a_number(folder):
     items = items_of((0.9, [randn(3), randn(4)]), {})
     assert len(items) == 2

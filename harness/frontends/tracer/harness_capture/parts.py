@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from .host import magnitudes
 from .reductions import ELEMENTWISE_LOSSES, NLL_LOSSES
@@ -150,6 +151,12 @@ def _convolution_backward_axes(
     return _axes_from_letters(letters, names, shapes)
 
 
+def _indexed_dim_count(indices: Sequence[torch.Tensor | None]) -> int:
+    """Return how many leading dims `indices` covers. A mask covers as many dims as it has."""
+    masks = (torch.bool, torch.uint8)
+    return sum(x.dim() if x is not None and x.dtype in masks else 1 for x in indices)
+
+
 def axes_of_inputs(base_name: str, names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
     """Return the axes along which a reduction's inputs stay valid, though its result changes."""
     letters = {"self": "b_hw*", "target": "bhw*"} if base_name in NLL_LOSSES else {"*": _ALL_DIMS}
@@ -196,9 +203,8 @@ def axes_of(
     ):
         rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
         axes = list(_axes_other_than(range(-len(named["normalized_shape"]), 0), rows))
-    elif base_name in _INDEXING and len(named["indices"]) < len(
-        first
-    ):  # the last dim is not indexed
+    elif base_name in _INDEXING and _indexed_dim_count(named["indices"]) < len(first):
+        # The last dim is not indexed.
         axes = _axes_from_letters(
             dict.fromkeys(("self", "values", "result", "out"), "e"), names, shapes
         )
