@@ -23,7 +23,7 @@ from . import families, schemas, values
 from .operands import BACKWARD_OF, DIFFERENTIATE, Operand, forward_op, operands, parse_operand
 
 _MAX_CPU_ELEMENTS = 2**20  # the shapes of a larger call are derived on the meta device
-_GRAD_OUTPUT_POSITION = 9  # gives it a seed that no input has
+_GRAD_OUTPUT_POSITION = 9  # a tensor's position decides its seed, and no input has this one
 
 NamedArgs = dict[str, Any]  # arguments by their names in the schema
 # Makes one tensor from its name, operand, input distribution, dtype, seed and position.
@@ -67,7 +67,11 @@ def needs_aten_call(case: Case) -> bool:
 
 
 def describe_arguments(case: Case) -> NamedArgs:
-    """Return the arguments, with a contiguous `TensorArg` for each tensor."""
+    """Return the arguments, with a contiguous `TensorArg` for each tensor.
+
+    A `TensorArg` describes a tensor. Its `values` is the word that a report shows for them, which
+    is empty for an `out` tensor. `case.values` is the name of the case's input distribution.
+    """
 
     def from_operand(name: str, operand: Operand, position: int) -> TensorArg:
         if operand.listed is not None:
@@ -98,7 +102,7 @@ def describe_arguments(case: Case) -> NamedArgs:
 
 
 def tensor_values(case: Case) -> list[torch.Tensor]:
-    """Return the values of each tensor of the call, on the CPU."""
+    """Return each tensor's values on the CPU, equal wherever its layout makes elements overlap."""
     named_args = make_arguments(case, torch.device("cpu"), values.make)
     tensors = tensors_in(schemas.overload(case.op), named_args)
     return [place(x.shape, case.layout(index)).fitted(x) for index, x in enumerate(tensors)]
@@ -130,7 +134,10 @@ def make_arguments(
 
 
 def _arguments_in_case(case: Case, make_tensor: Callable[[str, Operand, int], Any]) -> NamedArgs:
-    """Return the arguments that the case itself holds, with tensors from `make_tensor`."""
+    """Return the arguments that the case itself holds, with tensors from `make_tensor`.
+
+    `device=` is added if no tensor decides the device, and always for `linspace` and `logspace`.
+    """
     tensor_names = list(operands(case))
 
     def decode(name: str, schema_type: str, value: Any) -> Any:
@@ -170,12 +177,12 @@ def _decoded(name: str, schema_type: str, value: Any, case_dtype: str) -> Any:
 
 
 def _is_fused_norm(case: Case) -> bool:
-    """Return whether the op is a fused norm, which overruns a parameter that is too short."""
+    """Return whether the op is a norm such as batch norm, which reads past a too short weight."""
     return "_norm" in case.op and families.family_of(case.op) == families.Family.NORM
 
 
 def _check_norm_sizes(case: Case, named_args: NamedArgs) -> None:
-    """Refuse the sizes that aten's fused norms should refuse."""
+    """Raise RefusedError for sizes that do not agree, which aten's fused norms do not check."""
     shapes = {name: tuple(x.shape) for name, x in named_args.items() if torch.is_tensor(x)}
     input_shape = shapes.pop("input", ())
     vectors = {shape for shape in shapes.values() if len(shape) == 1}
@@ -195,6 +202,7 @@ def _out_arguments(case: Case, named_args: NamedArgs, device: torch.device) -> N
     functional, outs = schemas.functional(op), schemas.out_names(op)
     names = dict(zip(schemas.parameters(op), schemas.parameters(functional), strict=False))
     given = {names[name]: value for name, value in named_args.items()}
+    # A factory op, such as `zeros`, has `dtype` and `device` only where it has no `out`.
     if set(schemas.parameters(functional)) - set(schemas.parameters(op)) >= {"dtype", "device"}:
         given = named_args | {"dtype": getattr(torch, case.dtype), "device": device}
     copies = pytree.tree_map_only(torch.Tensor, torch.clone, given)
@@ -253,7 +261,11 @@ def _backward_arguments(
 
 
 def _as_saved_on_a_gpu(named_args: NamedArgs) -> NamedArgs:
-    """Fill in what only a GPU saves: an embedding's bags, and a batch norm's statistics."""
+    """Fill in what a forward op saves for its backward pass on a GPU, but leaves empty on the CPU.
+
+    That is the bag of each index in `embedding_bag`, and the statistics of a batch norm that is not
+    training.
+    """
     if "offset2bag" in named_args and not named_args["offset2bag"].numel():
         offsets = named_args["offsets"]
         positions = torch.arange(

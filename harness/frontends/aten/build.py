@@ -1,7 +1,7 @@
 """The process that builds the catalogue: its index, or the cases of the ops on standard input.
 
-The catalogue is the set of aten overloads that can be checked without a spec. Its index holds a few
-differing example calls of each, from which the cases are generated.
+The index holds a few differing example calls of each overload. They are taken from OpInfo,
+PyTorch's own table of op tests, and the cases are generated from them.
 """
 
 import collections
@@ -30,7 +30,8 @@ from .reference import Reference
 _BATCH = 12  # the items that a process is handed at a time
 _MAX_PROCESSES = 16
 _SPARE_BYTES = 2**27  # the memory that a child may take beyond what it starts with
-_harvested: dict[str, list[Case]] = collections.defaultdict(list)  # forked processes inherit them
+# Every example call that OpInfo gave, by overload. It is global so that forked processes have it.
+_harvested: dict[str, list[Case]] = collections.defaultdict(list)
 
 
 def _write(path: Path, data: Any) -> None:
@@ -52,8 +53,9 @@ def _in_child_process(
 ) -> dict[str, Any]:
     """Return the result of `task` for each op, from a child process, since aten may crash.
 
-    An op that keeps ending the process has no result. If `task` raises, which is a bug in the
-    harness, the op's result is the exception's text.
+    After too many crashes, each op is tried in a process of its own, and one that keeps crashing
+    there has no result. If `task` raises, which is a bug in the harness, the op's result is the
+    exception's text.
     """
 
     def in_the_child(guard: Callable[..., Any]) -> dict[str, Any]:
@@ -67,7 +69,8 @@ def _in_child_process(
         return results
 
     try:
-        return isolated(in_the_child, lambda run: run(), 2 if len(names) > 1 else 6)
+        max_crashes = 2 if len(names) > 1 else 6
+        return isolated(in_the_child, lambda run: run(), max_crashes)
     except HarnessError:
         retried = (_in_child_process(task, [name]) for name in names if len(names) > 1)
         return {name: result for results in retried for name, result in results.items()}
@@ -151,7 +154,7 @@ def main() -> None:
     if names := sys.stdin.read().split():
         import torch._dynamo  # noqa: F401 - the meta device needs it, and each child would import it
 
-        catalogue.index()
+        catalogue.index()  # cached here, so that no child reads it again
         missing = [name for name in names if not catalogue.cases_path(name).is_file()]
         _in_parallel(_generate, missing or names[:1])
     else:

@@ -1,6 +1,10 @@
 """Calls of aten's overloads as rows of a cases file, and back.
 
 A cases file is the CSV or YAML table that `harness trace` writes and `--cases` reads.
+
+A `traced` call is a line of the tracer's log. It has the overload's name under "op", and the
+arguments under "named", with a dict for each tensor. A backward op has its forward call under
+"forward", which is None if the tracer did not see that.
 """
 
 import ast
@@ -27,8 +31,9 @@ if TYPE_CHECKING:
 def _traced_case(traced: Mapping[str, Any]) -> Case | None:
     """Return the case for a traced call, or None if no case can describe it.
 
-    The largest index seen is rounded up to fit the nearest size of another tensor. Calls that
-    differ only in their indices, as in successive training steps, then give the same case.
+    The range of an index tensor is widened to the smallest size of another tensor that holds its
+    largest index. Calls that differ only in their indices, as in successive training steps, then
+    give the same case. Offsets and lengths keep their values.
     """
     tensors = tensors_among(traced["named"])
     for name, tensor in tensors:

@@ -1,8 +1,7 @@
 """Running the case generator on an overload's examples, and keeping the cases that aten accepts.
 
 Each example call becomes a signature: the calls that differ from it in their sizes, dtype and a few
-arguments. A size that `is_swept` is tried at a series of values. A sampler is an op that draws
-random numbers.
+arguments. A sampler is an op that draws random numbers.
 """
 
 import dataclasses
@@ -28,7 +27,7 @@ from .sizes import infer_sizes
 _MAX_ELEMENTS = 2**18  # in an input tensor
 _MAX_WORK = 2**24  # the product of a case's distinct sizes, a rough count of its terms
 _MAX_EXPENSIVE_SIZE = 2**16  # of one dim, for an op whose reference is slow
-_MAX_SWEPT_SIZES = 5
+_MAX_SWEPT_SIZES = 5  # a swept size is tried at a series of values around the usual tile sizes
 _DRAWN_DTYPES = ("float32", "float16", "int64")  # for the cases whose sizes are drawn at random
 # These give a sampler enough draws to show a small bias.
 _SAMPLER_ELEMENTS = 2**22
@@ -36,7 +35,12 @@ _SAMPLER_ROWS = 4099
 
 
 class _ConfirmedInputs(AtenInputs):
-    """An overload's inputs, of which a case is valid only if aten accepts it."""
+    """An overload's inputs, of which a case is valid only if aten accepts it.
+
+    Attributes:
+        has_distribution: Whether it is a sampler whose exact distribution the harness knows.
+        aten_signatures: A signature for each example.
+    """
 
     def __init__(self, name: str, examples: Sequence[Case], reference: Reference) -> None:
         super().__init__(name)
@@ -84,7 +88,11 @@ class _ConfirmedInputs(AtenInputs):
         return returns_bool or any(result.dtype == torch.bool for result in results)
 
     def _choices(self, example: Case) -> Iterator[Choice]:
-        """Yield other values for a pointwise op's numbers, and each input's gradient alone."""
+        """Yield the arguments to vary.
+
+        A backward op is tried with each input as the only one that requires grad. A pointwise op
+        is tried with two more values of each scalar.
+        """
         if differentiated := example.arg(DIFFERENTIATE):
             yield Choice(DIFFERENTIATE, (differentiated, *((name,) for name in differentiated)))
         elif self.family == Family.POINTWISE:
@@ -99,7 +107,8 @@ class _ConfirmedInputs(AtenInputs):
 
     def _is_small_enough(self, case: Case) -> bool:
         """Return whether the case is small enough to be judged quickly on the CPU."""
-        # The reference of such an op is drawn from hundreds of times, or has many dims.
+        # A pooling op has many dims. Without a known distribution, a sampler's reference is called
+        # hundreds of times.
         is_expensive = self.family == Family.POOLING or (
             self.is_sampler and not self.has_distribution
         )
@@ -122,14 +131,14 @@ def cases_from(name: str, examples: Sequence[Case], reference: Reference) -> Cas
     inputs = _ConfirmedInputs(name, examples, reference)
     main = inputs.aten_signatures[0]
     bases = BaseCases(inputs, main)
-    flagged = list(generate(inputs))
+    candidates = list(generate(inputs))  # each case, with whether `--profile quick` runs it
     generator = schemas.parameters(schemas.overload(name)).get("generator")
     if generator and generator.kwarg_only:
-        flagged.append((bases.multi_tile.with_args(generator=True), True))
+        candidates.append((bases.multi_tile.with_args(generator=True), True))
     if inputs.has_distribution and main.sizes:  # `multinomial` draws more only from more rows
-        flagged.append((bases.with_one_size(main.sizes[0], _SAMPLER_ROWS), False))
+        candidates.append((bases.with_one_size(main.sizes[0], _SAMPLER_ROWS), False))
     fixed = without_duplicates(
-        (case, is_quick) for case, is_quick in flagged if inputs.is_valid(case)
+        (case, is_quick) for case, is_quick in candidates if inputs.is_valid(case)
     )
     dtypes = [
         dtype for dtype in main.dtypes if inputs.is_valid(inputs.with_dtype(bases.odd_sized, dtype))
@@ -149,7 +158,10 @@ def cases_from(name: str, examples: Sequence[Case], reference: Reference) -> Cas
 
 
 def _resizable(inputs: _ConfirmedInputs, dtypes: Sequence[str]) -> Iterator[Resizable]:
-    """Yield each example at small distinct sizes that aten accepts. Random cases enlarge them."""
+    """Yield each example at small distinct sizes that aten accepts. Random cases enlarge them.
+
+    Only the sizes that may take any value (`step == 1`) are enlarged.
+    """
     for signature, dtype in itertools.product(inputs.aten_signatures, dtypes):
         free = [group for group in signature.groups if group.step == 1]
         largest = max((size for group in free for size in group.locations.values()), default=0)

@@ -1,8 +1,7 @@
 """The catalogue on disk. It is built on first use, for this version of torch and of its rules.
 
-The catalogue is the set of aten overloads that can be checked without a spec. Its index holds a few
-differing example calls of each. An overload's cases are generated from those when they
-are first needed, and have a file of their own.
+Its index holds a few differing example calls of each overload. An overload's cases are generated
+from those when they are first needed, and have a file of their own.
 """
 
 import fcntl
@@ -120,7 +119,11 @@ def cases_path(name: str) -> Path:
 
 
 def _build(path: Path, announcement: str, names: Sequence[str] = ()) -> None:
-    """Build the index, or the cases of the named ops, in a process of its own."""
+    """Build the index, or the cases of the named ops, in a process of its own.
+
+    `path` is the first file to be built. Nothing is done if it is the only one, and another process
+    has built it while this one waited for the lock.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with (path.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

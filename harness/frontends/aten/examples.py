@@ -51,6 +51,7 @@ def _candidates(name: str, examples: Mapping[str, Sequence[Case]]) -> list[Case]
     if schemas.out_names(op) and functional == name:
         return []  # nothing tells the shape of its `out`
     cases = list(examples.get(name, ()))
+    # `functional` is the sibling that writes no argument, such as `add` for `add_` and `add.out`.
     lenders = [functional] if functional != name and functional in examples else []
     if len(cases) < 3:
         lenders += [other for other in schemas.siblings(name) if other not in (name, functional)]
@@ -61,7 +62,11 @@ def _candidates(name: str, examples: Mapping[str, Sequence[Case]]) -> list[Case]
 
 
 def _borrowed(name: str, example: Case) -> Iterator[Case]:
-    """Yield a sibling's example as calls of this overload, matched by name and by position."""
+    """Yield a sibling's example as calls of this overload, some of which aten may refuse.
+
+    The arguments are matched by name, and again by position. A required one that the example lacks
+    is made up. A made-up tensor is tried with the example's shape, and with no dims.
+    """
     if example.arg(BACKWARD_OF):
         yield example.replace(op=name)
         return
@@ -121,8 +126,8 @@ def _simplest_first(case: Case) -> tuple[Any, ...]:
         _is_empty(case),
         has_number_for_tensor,
         any(tensor.is_data and tensor.dtype != CASE_DTYPE for tensor in operands(case).values()),
-        not all(shapes),
+        not all(shapes),  # a tensor has no dims
         any(1 in shape for shape in shapes),
-        abs(len(shapes[0]) - 2.2),
+        abs(len(shapes[0]) - 2.2),  # two dims come first, then three, then one
         len(case.args),
     )

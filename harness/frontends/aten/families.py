@@ -1,8 +1,8 @@
 """The catalogue's rules: by family, and a short table of exceptions with their reasons.
 
-The catalogue is the set of aten overloads that can be checked without a spec. An overload's base
-name is, for example, `add` for `aten::add_.Tensor`. Names such as "ends" (an integer dtype's
-extreme values) and "masked" (with -inf mixed in) are those of input distributions.
+An overload's base name is, for example, `add` for `aten::add_.Tensor`. Names such as "ends" (an
+integer dtype's extreme values) and "masked" (with -inf mixed in) are those of input distributions,
+and `case.values` is one of them.
 """
 
 import functools
@@ -25,7 +25,7 @@ class Family(TextEnum):
     REDUCTION = "reduction"
     SCAN = "scan"
     NORM = "norm"
-    PRODUCT = "product"
+    PRODUCT = "product"  # matrix products, convolutions and attention; `prod` is a reduction
     INDEX = "index"
     SORT = "sort"
     POOLING = "pooling"
@@ -71,7 +71,7 @@ _LEFT_OUT = {
 }
 
 # For ops of these names, the indices of the results that PyTorch leaves unspecified, and why.
-UNSPECIFIED = {
+_UNSPECIFIED = {
     "log_sigmoid_forward": ((1,), "the buffer is each back end's own"),
     **dict.fromkeys(
         ("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"),
@@ -87,13 +87,14 @@ UNSPECIFIED = {
 _NOT_FINITE = ("specials", "nan", "inf", "masked")
 # For ops whose names match, the input distributions that have no defined result.
 _UNDEFINED = {
-    # A shift past the width, or an overflow that shows otherwise than by wrapping.
+    # These would shift by more than the dtype's width, or overflow in a way other than wrapping.
     r"shift|pow|gcd|lcm|ldexp|abs|polynomial|distance|triplet": ("ends",),
     r"^(heaviside|diff|nan_to_num|cov|corrcoef)$": ("ends",),
     r"^(std|var)_mean$": ("masked",),  # by Welford's method, the mean of an infinity is NaN
     r"polynomial": _NOT_FINITE,  # a degree is cast to an integer; at infinity a GPU never returns
     r"^(mode|unique_dim)$": ("specials", "nan"),  # NaN has no place in their order
 }
+# The input distributions to try besides normal values: for most families, and for the others.
 _USUAL_SPECIAL_VALUES = ("nan", "masked", "ties", "negative")
 _SPECIAL_VALUES = {
     Family.POINTWISE: ("specials", "wide", "tiny", "halves"),
@@ -135,7 +136,7 @@ def special_distributions(case: Case) -> tuple[str, ...]:
     if case.dtype not in FLOATS:
         return () if family == Family.RANDOM or case.dtype == "int16" else ("ends",)
     names = _SPECIAL_VALUES.get(family, _USUAL_SPECIAL_VALUES)
-    # Which way NaN takes a gradient differs even within one of aten's kernels.
+    # The gradient at a NaN differs even between the code paths of one of aten's kernels.
     return tuple(name for name in names if not (case.arg(BACKWARD_OF) and name in _NOT_FINITE))
 
 
@@ -201,7 +202,7 @@ def unspecified(name: str, named_args: dict[str, Any]) -> tuple[int, ...]:
         and "backward" not in base_name
         and named_args.get("training") is False
     ):
-        return (1, 2, 3, 4)
+        return (1, 2, 3, 4)  # nothing is saved outside training
     if re.fullmatch("native_(layer|group)_norm", base_name) and not named_args["input"].numel:
         return (1, 2)  # the statistics of no elements
     if base_name == "native_dropout" and not named_args["input"].numel:
@@ -215,10 +216,10 @@ def unspecified(name: str, named_args: dict[str, Any]) -> tuple[int, ...]:
     if "unique" in base_name:
         asked = ("return_inverse", "return_counts")
         return tuple(index for index, flag in enumerate(asked, 1) if not named_args.get(flag))
-    masks = (
+    masks = (  # a backward op's `output_mask` says which gradients are wanted
         value
         for key, value in named_args.items()
         if key.endswith("_mask") and isinstance(value, list)
     )
     unasked = tuple(index for index, wanted in enumerate(next(masks, ())) if not wanted)
-    return unasked + UNSPECIFIED.get(base_name, ((), ""))[0]
+    return unasked + _UNSPECIFIED.get(base_name, ((), ""))[0]

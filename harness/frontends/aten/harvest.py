@@ -43,7 +43,10 @@ def features(case: Case) -> set[Any]:
 
 
 class _Recorder(QuietMode):
-    """Keeps one example of each overload for each set of `features` that it is called with."""
+    """Keeps one example of each overload for each set of `features` that it is called with.
+
+    A call with a dim of size 0, or of size 1, counts as a further example.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,10 +59,10 @@ class _Recorder(QuietMode):
             is_aten = func.namespace == "aten"
             self._is_wanted[func] = is_aten and not why_left_out(schemas.name_of(func))
         if self._is_wanted[func]:
-            self._record(func, schemas.by_name(func, args, kwargs or {}))
+            self._keep_example(func, schemas.by_name(func, args, kwargs or {}))
         return func(*args, **(kwargs or {}))
 
-    def _record(self, op: Any, named_args: dict[str, Any]) -> None:
+    def _keep_example(self, op: Any, named_args: dict[str, Any]) -> None:
         """Keep the call as an example of its op, linking a backward op to its forward call."""
         name, node = schemas.name_of(op), torch._C._current_autograd_node()
         examples, case = self.examples[name], None
@@ -105,7 +108,7 @@ def _run(info: Any, recorder: _Recorder) -> None:
     random.seed(0)  # some samples draw their numbers from Python's generator
     for args, kwargs in _samples(info, dtype) if dtype else ():
         for variant in filter(None, variants):
-            # In this mode a composite op is seen whole, and not as the ops that it is made of.
+            # In inference mode a composite op is seen whole, and not as the ops that make it up.
             with contextlib.suppress(Exception), torch.inference_mode():
                 copied_args, copied_kwargs = pytree.tree_map_only(
                     torch.Tensor, _copy, (args, kwargs)
@@ -122,7 +125,7 @@ def _stand_in_op_infos() -> list[Any]:
     """Return stand-ins for OpInfos of common ops that no real one dispatches on the CPU."""
 
     def stand_in(op: Any, *samples: Any) -> Any:
-        """Return a stand-in for an `OpInfo` that yields the given samples."""
+        """Return an `OpInfo` with these samples. A leading tuple is a random tensor's shape."""
 
         def sample_inputs(*_: Any, **__: Any) -> Iterator[Any]:
             for first, *rest in samples:

@@ -1,8 +1,8 @@
 """The inputs of an aten overload.
 
-A `Case` describes one call, and a `Signature` the calls that differ from it only in their sizes.
-The catalogue is the cache on disk of each overload's cases. An "operand" is a case's description of
-one tensor. "Drawn" cases are those whose sizes are chosen at random.
+`catalogue` keeps each overload's cases on disk. An "operand" is a case's description of one tensor.
+"Drawn" cases are those whose sizes are chosen at random. The case of a backward op holds the
+arguments of its forward op, whose name is in the argument `BACKWARD_OF`.
 """
 
 import contextlib
@@ -87,14 +87,15 @@ class AtenInputs(OpInputs):
         if families.is_undefined(case):
             return False
         if any(operand.below == 0 and operand.numel for operand in operands(case).values()):
-            return False
+            return False  # it needs indices into an empty dim
         if not arguments.needs_aten_call(case) and not case.layouts:
             return True
         try:
             tensors = self.call(case).tensors
         except CaseEndedError:
             return False
-        # Elements may share memory only if nothing writes them, and if any values will do.
+        # A layout may make elements share memory only if the op does not write them, and if any
+        # values will do. That rules out indices, masks, and what a forward op has computed.
         written = schemas.written_names(self._op)
         for index, tensor in enumerate(tensors):
             comes_from_forward = index and case.arg(BACKWARD_OF)
@@ -112,6 +113,7 @@ class AtenInputs(OpInputs):
     def with_dtype(self, case: Case, dtype: str) -> Case:
         """Return the case in another dtype. For an integer dtype, its scalars become integers."""
         if dtype in FLOATS or case.dtype not in FLOATS:
+            # The input distribution "ends" has the extreme values of an integer dtype.
             is_for_integers = case.values == "ends" and dtype in FLOATS
             return case.replace(dtype=dtype, values="normal" if is_for_integers else case.values)
         known = schemas.parameters(forward_op(case))

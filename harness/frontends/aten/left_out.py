@@ -19,7 +19,7 @@ def _reason(op: str, settings: Settings) -> str:
         return NOT_CHOSEN
     if schemas.overload(op) is None:
         return "this version of torch has no such overload"
-    if settings.cases or settings.failed or not settings.op:
+    if settings.cases or settings.failed or not settings.op:  # `--cases`, `--failed`, or no `--op`
         return _NOT_LISTED
     if reason := catalogue.index().left_out.get(op):
         return f"the catalogue leaves it out: {reason}"

@@ -13,6 +13,7 @@ from ...model.case import CASE_DTYPE, FLOATS, INTEGERS, Case
 from . import schemas
 from .operands import Operand, with_shape
 
+# The names of arguments that hold indices or masks, and so do not decide the case's dtype.
 _INDEX_NAMES = re.compile(r"ind|target|offset|repeats|sorter|length|mask|condition")
 _TYPES_LEFT_OUT = ("Layout", "Device", "Generator")
 
@@ -85,7 +86,11 @@ def _encoded(name: str, schema_type: str, value: Any, case_dtype: str) -> Any:
 
 
 def _operand(name: str, description: Mapping[str, Any], case_dtype: str) -> Operand:
-    """Return the `Operand` for a tensor that the tracer has described in a dict."""
+    """Return the `Operand` for a tensor that the tracer has described in a dict.
+
+    A tensor of data in the case's dtype has only its shape. Any other keeps its "values" if the
+    tracer logged them, or else the range of indices up to its "max", if it has one.
+    """
     dtype, shape = description["dtype"].removeprefix("torch."), tuple(description["shape"])
     if dtype == case_dtype and (dtype in FLOATS or not _INDEX_NAMES.search(name)):
         return Operand(CASE_DTYPE, shape)

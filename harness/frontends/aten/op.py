@@ -1,8 +1,7 @@
 """An aten overload as an op. Its reference is the same overload on the CPU.
 
-An oracle judges a call's results, usually against bounds set by shadows: float64 runs of the
-reference with noise that imitates rounding. Siblings are overloads with the same base name, and the
-functional one writes no argument.
+Siblings are overloads with the same base name, such as `add`, `add_` and `add.out`. The functional
+one writes no argument.
 """
 
 import dataclasses
@@ -39,13 +38,14 @@ _ELEMENTS_FOR_MANY_CALLS = range(2**10, 2**14)
 class AtenOp(Spec):
     """An overload with all that is needed to check it: its inputs, reference and oracle."""
 
-    strict_refusals = False
+    strict_refusals = False  # an implementation need not raise wherever aten does
     prepared_case_type = PreparedAtenCase
 
     def __init__(self, name: str) -> None:
         self.name, self.op, self.inputs = name, schemas.overload(name), AtenInputs(name)
         self.family = families.family_of(name)
         siblings = map(schemas.overload, schemas.siblings(name))
+        # An implementation that calls one of these ops is leaving its work to aten.
         self.own_arithmetic = frozenset(sibling.overloadpacket.__name__ for sibling in siblings)
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +91,8 @@ class AtenOp(Spec):
             raise not_checked(
                 f"its functional form raises {error}", Obstacle.REFERENCE_REFUSES
             ) from error
-        # Each result stands for the argument that the op itself would have written it to.
+        # Each result stands for the argument that the op itself would have written it to. It is
+        # therefore passed as a changed argument, and None takes its place among what is returned.
         pairs = zip(prepared.call.tensors, tensors, strict=True)
         tensors_after = [
             x if results.get(arg.name) is None else results[arg.name].to(x.dtype)
@@ -100,7 +101,11 @@ class AtenOp(Spec):
         return prepared.results(None if len(results) == 1 else [None] * len(results), tensors_after)
 
     def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
-        """Return a statistical test if the call draws random numbers, and else bounds on error."""
+        """Return a statistical test if the call draws random numbers, and else bounds on error.
+
+        The test is against the op's exact distribution if that is known, and else against draws of
+        the reference. A call of a random op may draw nothing, as with dropout outside training.
+        """
         reference = functools.partial(self._reference, prepared)
         sizes = (
             torch.Size(result_type.shape).numel() for result_type in prepared.result_types.values()
@@ -121,7 +126,7 @@ class AtenOp(Spec):
                     )
         precision = self._precision(prepared)
         tolerance = dataclasses.replace(tolerance, precision=(*tolerance.precision, *precision))
-        parts = [Part(prepared.values, {})]
+        parts = [Part(prepared.values, {})]  # the whole call is judged as one part
         return ShadowOracle(
             reference,
             lambda: parts,

@@ -1,8 +1,4 @@
-"""The contract of an aten call, allowing for what differs between the CPU's aten and a GPU's.
-
-A contract is what an implementation must do apart from giving the right values: the shape and dtype
-of each result, the arguments that it changes, or the exception that it raises.
-"""
+"""The contract of an aten call, allowing for what differs between the CPU's aten and a GPU's."""
 
 import dataclasses
 import functools
@@ -46,7 +42,12 @@ class PreparedAtenCase(PreparedCase):
 
     @functools.cached_property
     def contract(self) -> Contract:
-        """Return the reference's contract, adjusted for the op's schema and for the device."""
+        """Return the contract that aten shows on the CPU, with these changes.
+
+        If aten has no kernel for the dtype on the GPU, the GPU's refusal is the contract. Results
+        that may hold anything are dropped. Each argument that the schema marks as written may
+        change. An implementation may raise on a strided `out` if aten does.
+        """
         contract = self._contract_on(CPU)
         if self.adapter.on_gpu and not contract.raises and self.case.dtype != "float32":
             on_the_gpu = self._observe(self.adapter.device, "contiguous")[0]
@@ -64,7 +65,7 @@ class PreparedAtenCase(PreparedCase):
             # What is saved for the backward pass is float32 on a GPU, and may be half on the CPU.
             saved = list(result_types.items())[1:]
             result_types |= {
-                name: ResultType(saved_type.shape, None)
+                name: ResultType(saved_type.shape, None)  # None allows any dtype
                 for name, saved_type in saved
                 if saved_type.dtype != torch.float32
             }

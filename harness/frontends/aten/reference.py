@@ -74,7 +74,7 @@ def _call(case: Case, device: torch.device) -> Any:
         tensors = arguments.tensors_in(op, named_args)
         before = [(x.shape, x.untyped_storage().nbytes()) for x in tensors]
         result = arguments.call(op, named_args, device)
-        # A check puts each tensor between regions of guard memory, where it could not grow.
+        # A check puts each tensor between memory guards, where it could not grow.
         return (
             result if before == [(x.shape, x.untyped_storage().nbytes()) for x in tensors] else None
         )

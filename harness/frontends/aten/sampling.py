@@ -1,8 +1,9 @@
 """The exact distributions of aten's common random ops.
 
-Each draw is mapped through its own cumulative distribution function (CDF), to a random point of any
-step that the CDF has there. Correct draws then are independent and uniform, even if each element
-has its own parameters or depends on the elements before it.
+Each draw is mapped through its own cumulative distribution function (CDF). Where the CDF jumps, as
+at each value of a discrete distribution, a random point of that step is taken. Correct draws then
+are independent and uniform, even if each element has its own parameters or depends on the elements
+before it.
 
 Each function that returns `_CdfSteps` takes a distribution's parameters and then the op's results.
 A `Complaint` is a fault as three texts: its kind, what happened, and what was expected.
@@ -30,7 +31,8 @@ from ...model.faults import Kind
 from . import schemas
 
 _MAX_DEVIATIONS = 9.0  # a normal draw further than this from the mean is impossible
-_FINE_STEP = 2 * 2.0**-FULL_BITS  # if no value is likelier than this, repeats are evidence
+# If no value is likelier than this, equal draws are so rare that many of them show a bug.
+_FINE_STEP = 2 * 2.0**-FULL_BITS
 _KNOWN = re.compile("uniform|rand|normal|exponential|bernoulli|(native_)?dropout|multinomial")
 
 
@@ -55,9 +57,11 @@ class _MappedToUniform(KnownDistribution):
         """Return a call's results as values that are uniform on [0, 1] if the op is correct."""
         steps = self._steps(*(x.detach().cpu() for x in results.values()))
         values, heights = steps.below.reshape(-1), (steps.at_most - steps.below).reshape(-1)
+        # This is -log2 of the chance that another call gives the same results.
         total_bits = -float((heights + steps.tolerance).clamp(max=1).log2().sum())
         if (heights < _FINE_STEP).all():
             return Draws(values, FULL_BITS, total_bits, steps.tolerance, steps.impossible)
+        # With coarse steps, equal draws prove nothing, which 0 random bits in each value tells.
         fractions = torch.rand(len(values), dtype=torch.float64, generator=self._generator)
         return Draws(values + heights * fractions, 0, total_bits, steps.tolerance, steps.impossible)
 
@@ -78,8 +82,12 @@ def _complaint(
 def _continuous(
     cdf: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, impossible: Complaint | None
 ) -> _CdfSteps:
-    """Return the steps that rounding to the dtype of `x` makes in a continuous CDF."""
-    # Half an ulp of float64 would be lost in the sums, and with it the step of a constant.
+    """Return the steps that rounding to the dtype of `x` makes in a continuous CDF.
+
+    If the steps are fine, it is also a fault that float64 draws all fit in float32.
+    """
+    # A float64 gets a whole ulp to each side. Adding half an ulp would change nothing, and the CDF
+    # of a constant (`std=0`) would then show no step.
     half_step = ulp(x.double(), x.dtype).clamp(min=1e-290) / (1 if x.dtype == torch.float64 else 2)
     below, at_most = cdf(x.double() - half_step), cdf(x.double() + half_step)
     highest = float((at_most - below).nan_to_num().max()) if x.numel() else 0
@@ -190,10 +198,8 @@ def has_known_distribution(base_name: str) -> bool:
 
 def distribution_of(name: str, arguments: Mapping[str, Any]) -> KnownDistribution | None:
     """Return the distribution of the overload `name` on these arguments, or None if unknown."""
-    base_name, get = (
-        schemas.base_name(name).removesuffix("_like").removesuffix("_functional"),
-        arguments.get,
-    )
+    base_name = schemas.base_name(name).removesuffix("_like").removesuffix("_functional")
+    get = arguments.get
     if base_name == "exponential":
         return ExponentialDistribution(float(get("lambd", 1.0)))
     if base_name in ("uniform", "rand"):

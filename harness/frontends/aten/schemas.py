@@ -108,6 +108,7 @@ def functional(op: Any) -> Any:
             if n in parameters(op) or n not in factory_arguments
         ]
 
+    # For `erf_`, `erf` is preferred to a sibling under another name, such as `special_erf`.
     packet = op.overloadpacket.__name__.removesuffix("_")
     others = sorted(
         map(overload, siblings(name_of(op))), key=lambda x: x.overloadpacket.__name__ != packet

@@ -1,8 +1,8 @@
 """The signature of an aten call. Its cases describe each tensor in full, as in `self=T[4,37]`.
 
-A signature is a set of calls, given as parameters with named sizes. A `SizeLocation` says where a
-size occurs: `("self", 1)` is dim 1 of `self`. With None as the dim, it is an integer argument or
-the end of an index tensor's range. An `Operand` is a case's description of one tensor.
+A `SizeLocation` says where a size occurs: `("self", 1)` is dim 1 of `self`. With None as the dim,
+it is an integer argument or the end of an index tensor's range. An `Operand` is a case's
+description of one tensor.
 """
 
 import functools
@@ -70,7 +70,7 @@ class AtenSignature(Signature):
 
     Attributes:
         example: The call that all cases of the signature are made from.
-        groups: The places of each size, in the order of `sizes`.
+        groups: The locations of each size, in the order of `sizes`.
     """
 
     example: Case = field(kw_only=True)
@@ -112,7 +112,10 @@ class AtenSignature(Signature):
 
     @classmethod
     def of_case(cls, case: Case, dtypes: Sequence[str]) -> "AtenSignature":
-        """Return the signature for shrinking a case, whose equal sizes are taken to be one size."""
+        """Return the signature for shrinking a case, whose equal sizes are taken to be one size.
+
+        Each optional argument that the case gives may also be left out.
+        """
         by_size: dict[int, dict[SizeLocation, int]] = {}
         for location, size in sizes_by_location(case).items():
             by_size.setdefault(size, {})[location] = size
@@ -137,7 +140,7 @@ class AtenSignature(Signature):
 
     @functools.cached_property
     def sizes_of_first_tensor(self) -> list[Size]:
-        """Return the sizes that the first tensor has, the innermost first. With none, all sizes."""
+        """Return the first tensor's sizes, the innermost first. With no tensor, return all."""
         first = self.tensors[0].name if self.tensors else None
         pairs = zip(reversed(self.sizes), reversed(self.groups), strict=True)
         return [s for s, g in pairs if not first or any(leaf == first for leaf, _ in g.locations)]
@@ -172,6 +175,7 @@ class AtenSignature(Signature):
         return {g.name: min(sizes[location] for location in g.locations) for g in self.groups}
 
     def write_sizes(self, case: Case, sizes: Sizes) -> Case:
+        """Return the case with these sizes at each location of their groups."""
         changed = (group.at_size(sizes[group.name]) for group in self.groups if group.name in sizes)
         return with_sizes_at(
             case, {location: n for locations in changed for location, n in locations.items()}

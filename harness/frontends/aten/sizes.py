@@ -20,10 +20,11 @@ from .operands import (
 )
 from .signature import SizeGroup
 
-# The names of integer tensors whose values follow a rule of their own, so that they are kept.
+# The names of integer tensors whose values follow a rule of their own, as offsets must rise. Such a
+# tensor keeps the example's values.
 STRUCTURED = re.compile(r"offset|length|sorter|split")
 _MAX_TRIALS = 250  # the trial calls of aten for one example
-_RANGE_OF_COUNTS = 5  # for integers that the reference sets no limit to
+_UNLIMITED_RANGE = 5  # integers that aten sets no limit to, such as `repeats`, stay below this
 
 
 def infer_sizes(example: Case, works: Callable[[Case], bool]) -> tuple[Case, list[SizeGroup]]:
@@ -57,7 +58,7 @@ def _size_groups(case: Case, works: Callable[[Case], bool]) -> list[SizeGroup]:
     ungrouped = {
         location: size for location, size in _sizes_without_ranges(case).items() if size > 1
     }
-    if operands(case):  # in a call with tensors, these two count something else
+    if operands(case):  # `n` and `end` are sizes only in a call with no tensor, such as `eye(n)`
         ungrouped = {
             location: size
             for location, size in ungrouped.items()
@@ -78,6 +79,7 @@ def _size_groups(case: Case, works: Callable[[Case], bool]) -> list[SizeGroup]:
                 SizeGroup({location: ungrouped.pop(location) for location in locations}, step)
             )
 
+    # Of the locations with one size, try each alone, then in twos and threes, then all together.
     for size in sorted(set(ungrouped.values())):
         equal = [location for location in ungrouped if ungrouped[location] == size]
         for count in (*range(1, min(len(equal), 4)), len(equal)):
@@ -107,7 +109,8 @@ def _with_index_range(
 ) -> Case:
     """Return the case with the range of one index tensor: the largest size that it may reach.
 
-    If that size is in one of the groups, the range joins the group.
+    If that size is in one of the groups, the range joins the group, which is changed in place. If
+    aten accepts an index past every size, the tensor holds no indices, and gets a small range.
     """
     distinct = case  # with all sizes different, so that the range points to only one of them
     for number, group in enumerate(groups):
@@ -126,7 +129,7 @@ def _with_index_range(
         return works(with_operands(distinct, {name: last}))
 
     if accepts_range(max(sizes.values(), default=0) + 40):
-        return with_sizes_at(case, {(name, None): _RANGE_OF_COUNTS})
+        return with_sizes_at(case, {(name, None): _UNLIMITED_RANGE})
     for location in sorted(sizes, key=lambda location: -sizes[location]):
         if sizes[location] > 0 and accepts_range(sizes[location]):
             end = sizes_by_location(case)[location]

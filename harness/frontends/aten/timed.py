@@ -43,7 +43,12 @@ def cases_near(
 
 
 def _wanted_sizes(elements: int, signature: AtenSignature, family: Family) -> dict[str, int]:
-    """Return powers of two that make the first tensor square, or a batch of 64x64 images."""
+    """Return powers of two that give the first tensor about this many elements.
+
+    With two sizes it is square. With more it is a batch of 64x64 images or, for a matrix product
+    with three sizes, four square matrices. Up to two sizes of other tensors, such as N in `mm`, get
+    about the second innermost size. Any further size stays near the example's.
+    """
     first, edge_length = signature.sizes_of_first_tensor, 2 ** (elements.bit_length() // 2)
     shapes = {0: [1, 1], 1: [elements, 64], 2: [edge_length, elements // edge_length]}
     if family == Family.PRODUCT:

@@ -1,7 +1,8 @@
 """The domain of each tensor in an aten call, and its values from the shared distributions.
 
-A domain is the values that a tensor may hold, such as indices below a size. An `Operand` is a
-case's description of one tensor, and a `SizeLocation` is a tensor's name with one of its dims.
+An `Operand` is a case's description of one tensor. Its `listed` holds its exact values, if the case
+gives them. If it holds indices, each is less than its `below`. A `SizeLocation` is a tensor's name
+with one of its dims.
 """
 
 import functools
@@ -41,10 +42,13 @@ def parameter_of(name: str, operand: Operand, dims: Mapping[SizeLocation, Dim]) 
 def make(
     name: str, operand: Operand, distribution: str, dtype: torch.dtype, seed: int, position: int
 ) -> torch.Tensor:
-    """Return the values of the tensor at this position in a call, on the CPU."""
-    if operand.listed is not None:  # the case gives its exact values
+    """Return the values of the tensor at this position in a call, on the CPU.
+
+    If the distribution does not suit the tensor, it gets the plain values of its domain.
+    """
+    if operand.listed is not None:
         return torch.tensor(operand.listed, dtype=dtype).view(operand.shape)
-    if operand.below is not None:  # it holds indices, each of which is less than `below`
+    if operand.below is not None:
         is_suited = distribution == "repeated"
     elif dtype.is_floating_point:
         distribution = _DISTRIBUTION_BY_NAME.get(name, distribution)
