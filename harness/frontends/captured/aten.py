@@ -1,7 +1,7 @@
 """An aten overload whose cases are calls that were captured from a running program.
 
-A large call is cut along independent axes, such as its batch, and only parts of it are judged. The
-error bound comes from shadows, which are float64 runs of the reference with noise for rounding.
+A large call is cut along independent axes (its `cuts`), such as its batch, and only parts of it are
+judged. `inputs.captured(case)` is the stored call that a case names.
 """
 
 import copy
@@ -45,6 +45,8 @@ class _PreparedCapturedCase(PreparedAtenCase):
     @functools.cached_property
     def unspecified(self) -> Collection[str]:
         """Return the names of the results that are not judged."""
+        # Some results depend on more than the stored part. A plain reference itself gives None for
+        # those that PyTorch leaves unspecified.
         unjudged = self.spec.inputs.captured(self.case).unjudged
         return {*unjudged, *(() if self.spec.plain_reference else super().unspecified)}
 
@@ -87,22 +89,31 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
             prepared = copy.copy(prepared)
             prepared.call = self.inputs.arrange(prepared.case, leaves)
         returns = len(self.op._schema.returns)
+        # `AtenOp` calls the sibling that writes no argument, which will do only if the op returns
+        # all that it writes.
         if not self.plain_reference and returns and returns >= len(schemas.written_names(self.op)):
             return AtenOp._reference(self, prepared, tensors)
         args, kwargs = prepared.call.bind(tensors, None, CPU)
         return prepared.results(self.reference(*args, **kwargs), tensors)
 
     def _precision(self, prepared: PreparedCase) -> tuple[str, ...]:
+        """Return the reduced precisions that aten uses for the op, or that the program allowed."""
         allowed = self.inputs.captured(prepared.case).precision
         return (*AtenOp._precision(self, prepared), *allowed)
 
     def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
+        """Return the oracle for a call, which quotes no private value.
+
+        A random op has its usual oracle. A large reduction to one number is judged from float64
+        sums of its input. Any other call is judged by shadows, a part at a time if it was cut.
+        """
         if self.family == Family.RANDOM:
             return self.hiding_private_values(
                 AtenOp.oracle(self, prepared, tolerance), prepared.case
             )
         if self.inputs.captured(prepared.case).is_summed and prepared.elements > _MOST_SHADOWED:
             named = schemas.by_name(self.op, *prepared.call.bind(prepared.values, None, CPU))
+            # If aten's own CPU kernel is under test, it may add one term at a time.
             is_serial = tolerance.is_reference and not prepared.adapter.on_gpu
             sums = sums_of(operator_of(self.op).base_name, named, is_serial)
             return self.hiding_private_values(

@@ -49,10 +49,10 @@ class Cut:
     """An axis along which a large call falls apart into independent calls, such as a batch.
 
     Attributes:
-        kept: How many of its positions were stored.
+        kept: How many positions (indices) along it were stored.
         input_dims: The dim that is this axis, for each input tensor by its index.
         result_dims: The same for each result, by its name.
-        queries, keys: The stored positions, if this is that axis of attention's scores.
+        queries, keys: The stored positions, if the axis is attention's queries, or its keys.
     """
 
     kept: int
@@ -64,7 +64,8 @@ class Cut:
     def length_in(self, shapes: Sequence[Sequence[int]]) -> int:
         """Return its number of positions, given the shapes of the inputs.
 
-        A tensor may have several elements for each, as a query has heads for each of a key's.
+        A tensor may have several elements at each position. In grouped-query attention, for
+        example, the query has several heads for each head of the key.
         """
         return min(shapes[index][dim] for index, dim in self.input_dims.items())
 
@@ -85,10 +86,10 @@ class CapturedCall:
     named `parts[0]`, `parts[1]` and `eps` if the first parameter is `parts`.
 
     Attributes:
-        precision: The lower precisions, such as TF32, that the program had allowed PyTorch to use.
-        unjudged: The names of the results that depend on more than the stored part.
         leaves, names, structure: The arguments as a flattened pytree, and each leaf's name.
         cuts: The axes along which only a part of a large call was stored.
+        precision: The lower precisions, such as TF32, that the program had allowed PyTorch to use.
+        unjudged: The names of the results that depend on more than the stored part.
         is_summed: Whether it is a reduction over those axes, so that no part can be judged alone.
     """
 
@@ -104,7 +105,7 @@ class CapturedCall:
     def of(
         cls, args: Sequence[Any], kwargs: Mapping[str, Any], parameters: Sequence[str]
     ) -> "CapturedCall":
-        """Flatten a call. `parameters` names its positional arguments, as far as it reaches."""
+        """Flatten a call. `parameters` names its first positional arguments, and others get a-z."""
         letters = (name for name in string.ascii_lowercase if name not in (*parameters, *kwargs))
         numbered = (f"arg{number}" for number in itertools.count(1))
         positional = list(
@@ -178,16 +179,16 @@ def layout_named(shape: Sequence[int], strides: Sequence[int], is_aligned: bool 
     """Return the name of the layout that these strides make, such as "contiguous".
 
     A dense tensor is named by the order of its dims, which still applies if its sizes shrink. Any
-    other is named by its strides.
+    other is named by its strides. "offset" is a contiguous tensor whose address is not aligned.
     """
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
-    spread = [dim for dim in order if shape[dim] > 1]
+    wide_dims = [dim for dim in order if shape[dim] > 1]
     step = 1
-    for dim in reversed(spread):
+    for dim in reversed(wide_dims):
         if strides[dim] != step and 0 not in shape:
             return STRIDES + ":".join(map(str, strides))
         step *= shape[dim]
-    if spread == sorted(spread) or 0 in shape:
+    if wide_dims == sorted(wide_dims) or 0 in shape:
         return "contiguous" if is_aligned else "offset"
     return ORDER + ":".join(map(str, order))
 

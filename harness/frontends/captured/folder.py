@@ -31,6 +31,7 @@ from .inputs import CapturedInputs
 INDEX = "index.json"
 # With no GPU, a replayed call is shrunk to this many elements: about two rows of an LLM's logits.
 EMULATED_ELEMENTS = 2**17
+# What reading a damaged file may raise.
 _DAMAGE = (OSError, ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError)
 _CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
 _OBJECTS = {"device": DeviceArg(), "generator": GeneratorArg()}

@@ -1,8 +1,4 @@
-"""A user's op whose cases are real calls of its function.
-
-The contract of a call is what the reference does apart from values: the results' shapes and dtypes,
-the arguments changed, or the exception raised.
-"""
+"""A user's op whose cases are real calls of its function."""
 
 import copy
 import functools
@@ -31,7 +27,7 @@ class CapturedSpec(Spec):
     """
 
     inputs: CapturedInputs
-    strict_refusals = False
+    strict_refusals = False  # an implementation need not raise wherever the reference does
     is_private = True
 
     def may_change_result_types(self, prepared: PreparedCase) -> bool:

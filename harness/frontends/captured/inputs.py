@@ -1,11 +1,11 @@
 """The inputs of an op whose cases are real calls.
 
-The case `aten::mm/float32/32x768/call=5f1c09ab77e2/captured` is the call with that key, on its own
-values. The shrinker may give it smaller sizes, which cut a window out of those values, and
-generated values, after which nothing private is left in it.
+The case `aten::mm/float32/32x768/call=5f1c09ab77e2/captured` is the call with that key, on the
+captured values. The shrinker may give it smaller sizes, which take a slice of those values. It may
+also give it generated values, after which nothing private is left in it.
 
-A call's signature describes the calls that differ from it only in having smaller sizes. A tensor's
-"own" values are the captured ones, and its domain is the values that may replace them.
+Of a large call, only a part was stored. A case with the argument `part=True` is just that part. Any
+other has the call's full sizes, which are filled by repeating the part.
 """
 
 import dataclasses
@@ -30,8 +30,8 @@ from .call import CallWithRepeats, CapturedCall, Cut, SameTensor
 from .signature import CapturedSignature, signature_of
 
 _UNREAD = "zeros"  # the values of a tensor that the op does not read
-_UNSHOWN = ("device", "layout", "pin_memory")
-_CAPTURED_VALUES = Trait("the call's own values")
+_LEFT_OUT_OF_REPORTS = ("device", "layout", "pin_memory")
+_CAPTURED_VALUES = Trait("the call's own values")  # a finding may name this as what the bug needs
 
 
 class CapturedInputs(OpInputs):
@@ -118,6 +118,7 @@ class CapturedInputs(OpInputs):
         index = self.signature(case).tensors.index(tensor)
         if self.captured(case).tensors[index].load is None:
             return _UNREAD
+        # `Domain.EXAMPLE` means that no other values are known to be valid.
         if case.values == CAPTURED or tensor.domain == Domain.EXAMPLE:
             return CAPTURED
         return super().describe_values(case, tensor)
@@ -142,10 +143,10 @@ class CapturedInputs(OpInputs):
                 wide_enough = (s for s in signature.sizes if s.example >= tensor.below.factor)
                 if below := min((sizes[size.name] for size in wide_enough), default=0):
                     values = values.where(values < 0, values % below)
-            # Captured values already agree wherever elements share memory.
+            # Elements that share memory must be equal, which captured values already are.
             strides = strides_in(arg.layout)
-            is_settled = arg.values == CAPTURED and strides and overlaps(arg.shape, strides)
-            tensors.append(values if is_settled else place(arg.shape, arg.layout).fitted(values))
+            is_consistent = arg.values == CAPTURED and strides and overlaps(arg.shape, strides)
+            tensors.append(values if is_consistent else place(arg.shape, arg.layout).fitted(values))
         return tensors
 
     def _captured_slice(self, case: Case, index: int) -> torch.Tensor:
@@ -170,7 +171,7 @@ class CapturedInputs(OpInputs):
         An outlier is what sets real values apart from generated ones, so shrinking keeps it.
         """
         call = self.captured(case)
-        if call not in self._peaks:
+        if call not in self._peaks:  # if several tensors have a size, the most extreme one decides
             peaks = []
             for captured, tensor in zip(call.tensors, self.signature(case).tensors, strict=True):
                 if captured.load and captured.dtype in FLOATS and math.prod(captured.shape):
@@ -197,10 +198,12 @@ class CapturedInputs(OpInputs):
         if not cuts or captured.is_summed:
             yield Part(prepared.values, {})
             return
+        # An input that the call writes counts as a result, and is sliced as that input is.
         changed = {prepared.changed_name(i): i for i in prepared.contract.effects.changes}
         result_shapes = {name: each.shape for name, each in prepared.result_types.items()}
 
         def end_of(size: int, cut: Cut, is_last: bool) -> slice:
+            """Return the slice at the start, or at the end, of a dim that lies along the cut."""
             kept = cut.kept * (size // cut.length_in(shapes))
             # A causal mask counts from the first query and key, so the part must start with them.
             return (
@@ -232,7 +235,7 @@ class CapturedInputs(OpInputs):
                 parts += [_leaf_text(call.tensors, *item) for item in leaves.items()]
             elif list(leaves) != [name]:
                 parts.append(f"{name}={list(leaves.values())}")
-            elif leaves[name] is not None and name not in _UNSHOWN:
+            elif leaves[name] is not None and name not in _LEFT_OUT_OF_REPORTS:
                 parts.append(_leaf_text(call.tensors, name, leaves[name]))
         return f"{self.name}({', '.join(parts)})"
 

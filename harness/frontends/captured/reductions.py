@@ -2,6 +2,11 @@
 
 The bound allows what it does for any other sum: float32 roundings that add up like a random walk,
 and one more rounding of each term to the input's dtype.
+
+A `Sum` describes a result that is `(total / divisor) ** power`, where `total` adds up `length`
+terms. It also has the sum of the terms' absolute values (`magnitudes`), the sum of their `squares`,
+and the error of adding them one by one in float32 (`serial_error`). A result that involves no
+rounding, such as a maximum, has a `length` of 0.
 """
 
 import math
@@ -22,7 +27,8 @@ _SERIAL_MARGIN = 2  # another order of the terms may give this many times the me
 def _error_of_total(terms: Sum, input_dtype: torch.dtype) -> float:
     """Return the largest error that a correct kernel may make in adding up the terms."""
     accumulator = torch.finfo(torch.promote_types(input_dtype, torch.float32))
-    if not terms.magnitudes < accumulator.max:  # a partial sum may overflow
+    # If a partial sum may overflow, any result is right, unless the exact one is itself not finite.
+    if not terms.magnitudes < accumulator.max:
         return math.inf if math.isfinite(terms.total) else 0.0
     rms = accumulator.eps / 2 * (terms.magnitudes + math.sqrt(terms.length) * abs(terms.total))
     if input_dtype.is_floating_point:
@@ -58,6 +64,6 @@ def oracle_from_sums(prepared: PreparedCase, sums: Iterable[Sum], scale: float) 
         expected[name] = Expected(
             value.reshape(result_type.shape),
             (allowed * scale).reshape(result_type.shape),
-            graded=bool(terms.length),
+            graded=bool(terms.length),  # whether an error within the bound is reported too
         )
     return ValueOracle(lambda: None, True, [Piece(expected)])

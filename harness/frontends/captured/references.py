@@ -7,9 +7,9 @@ Each function takes the call's arguments by name, and some take the number of `r
 It gives None for a result that each back end defines in its own way.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -62,14 +62,17 @@ def _attention_mask(named: Named) -> torch.Tensor | None:
 
 
 def _attention(results: int, has_plain_logsumexp: bool, named: Named) -> tuple[Any, ...]:
-    """Return attention's output, its logsumexp if that can be judged, and None for the rest."""
+    """Return attention's output, its logsumexp if that can be judged, and None for the rest.
+
+    `has_plain_logsumexp` says that the op returns one value for each query, with no padding.
+    """
     scores, _, _, value = _attention_scores(named)
     out = (aten._safe_softmax(scores, -1) @ value).to(named["query"].dtype)
     # Back ends pad the logsumexp, and differ in what it is for a row that is masked throughout.
     if not has_plain_logsumexp or _attention_mask(named) is not None:
         return out, *[None] * (results - 1)
-    # It serves only to recompute probabilities, and is as exact as those: the CPU's kernel adds up
-    # a quick `exp` for half inputs.
+    # The logsumexp serves only to recompute the probabilities, and need be no more exact than they
+    # are. Its terms are rounded here, since the CPU's kernel uses a rough `exp` for half inputs.
     largest = scores.amax(-1, keepdim=True)
     terms = _at_least_float32((scores - largest).exp().to(out.dtype))
     return out, largest.squeeze(-1) + terms.sum(-1).log(), *[None] * (results - 2)
@@ -78,7 +81,7 @@ def _attention(results: int, has_plain_logsumexp: bool, named: Named) -> tuple[A
 def _attention_backward(results: int, named: Named) -> tuple[Any, ...]:
     """Return the gradients that follow from the `out` and the `logsumexp` that were given.
 
-    To work those out again would blame this call for an error of the forward call.
+    If those two were computed again here, this call would be blamed for the forward call's error.
     """
     scores, query, key, value = _attention_scores(named)
     grad = _at_least_float32(named.get("grad_out", named.get("grad_out_")))
@@ -104,7 +107,7 @@ def _vendors_batch_norm(results: int, named: Named) -> tuple[Any, ...]:
 
 def _vendors_batch_norm_backward(named: Named) -> Any:
     given = (named[name] for name in ("grad_output", "input", "weight"))
-    saved = (named["save_mean"], named["save_var"])  # the latter holds the inverse deviation
+    saved = (named["save_mean"], named["save_var"])  # despite its name, `save_var` holds 1 / std
     return aten.native_batch_norm_backward(
         *given, None, None, *saved, True, named["epsilon"], [True] * 3
     )
@@ -170,7 +173,7 @@ def _adam(is_decoupled: bool, named: Named) -> None:
     lr, decay = named["lr"], named["weight_decay"]
     stored = [named[name][0] for name in ("self", "grads", "exp_avgs", "exp_avg_sqs")]
     parameter, grad, mean, square = map(_at_least_float32, stored)
-    # A GPU's kernel rounds each beta before it takes it from 1, which loses three digits of 0.999.
+    # A GPU's kernel rounds beta before it computes `1 - beta`, which loses three digits for 0.999.
     betas = torch.tensor([named["beta1"], named["beta2"]], dtype=torch.float64)
     beta1, beta2 = betas.to(parameter.dtype)
     step, grad = named["state_steps"][0], -grad if named["maximize"] else grad
@@ -214,11 +217,7 @@ def _foreach(op: Any, named: Named) -> list[torch.Tensor] | None:
 
 def reference_for(op: Any) -> Callable[..., Any] | None:
     """Return a function that stands in for an overload on the CPU, or None if it needs none."""
-    base_name, results, partial = (
-        schemas.base_name(op.name()),
-        len(op._schema.returns),
-        functools.partial,
-    )
+    base_name, results = schemas.base_name(op.name()), len(op._schema.returns)
     reference: Reference
     if schemas.out_names(op):
         return None

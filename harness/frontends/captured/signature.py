@@ -1,7 +1,7 @@
 """The signature of a real call: the calls that differ from it only in having smaller sizes.
 
 One call does not show which of its sizes must agree, so all equal sizes are taken to be one size.
-A size that an integer may refer to in some other way stays as it is.
+A size does not shrink if an integer in the call may depend on it, as an offset or a position does.
 """
 
 import math
@@ -23,7 +23,7 @@ _POSITIONS = ("start", "end", "index")  # along `dim`, as in the gradient of a s
 # A call may compute this many terms for each element that `most_elements` allows.
 _WORK_PER_ELEMENT = 32
 # Halving stops at these: for a size that is only ever a first dim, and for any other.
-_FEWEST_OUTERMOST, _FEWEST_INNER = 2, 16
+_MIN_OUTERMOST_SIZE, _MIN_INNER_SIZE = 2, 16
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ class CapturedSignature(Signature):
     been shrunk.
 
     Attributes:
-        most_elements: A case whose tensors would be larger than this stands for a shrunk call.
+        most_elements: If a tensor would have more elements than this, `sizes_of` gives smaller
+            sizes than the case has.
     """
 
     most_elements: float = field(default=math.inf, kw_only=True)
@@ -60,7 +61,8 @@ class CapturedSignature(Signature):
     def _fitted(self, sizes: dict[str, int]) -> dict[str, int]:
         """Halve sizes until the call is within `most_elements`, leaving row lengths till last.
 
-        A vendor's limits on a tile show at the length of a row, and seldom at the number of rows.
+        A kernel that exceeds a device's limit on tile size does so on long rows, and seldom on many
+        rows.
         """
 
         def is_too_large() -> bool:
@@ -72,8 +74,10 @@ class CapturedSignature(Signature):
             return sizes
         innermost = {name for t in self.tensors for dim in t.dims[-1:] for name in dim.names}
         inner = {name for t in self.tensors for dim in t.dims[1:] for name in dim.names}
-        fewest = {name: _FEWEST_INNER if name in inner else _FEWEST_OUTERMOST for name in sizes}
-        while is_too_large() and (free := [n for n in sizes if sizes[n] >= 2 * fewest[n]]):
+        minimums = {
+            name: _MIN_INNER_SIZE if name in inner else _MIN_OUTERMOST_SIZE for name in sizes
+        }
+        while is_too_large() and (free := [n for n in sizes if sizes[n] >= 2 * minimums[n]]):
             name = max(free, key=lambda name: (name not in innermost, sizes[name]))
             sizes[name] = (sizes[name] + 1) // 2
         return sizes
@@ -89,8 +93,10 @@ def _fixed_sizes(op: str, call: CapturedCall) -> set[int]:
     if not op.startswith(ATEN):
         # Offsets, lengths and block tables may refer to any size, and the kernel trusts them.
         has_integers = any("int" in tensor.dtype and tensor.shape for tensor in call.tensors)
+        # Without those, only a size that equals an integer argument is kept.
         return every_size if has_integers else {x for x in call.leaves if type(x) is int}
     named = dict(zip(call.names, call.leaves, strict=True))
+    # A call that names a position along `dim` keeps that dim's size.
     if type(dim := named.get("dim")) is int and int in map(type, map(named.get, _POSITIONS)):
         sizes = tuple(size for name, size in named.items() if name.startswith("input_sizes["))
         shapes = (sizes, *(tensor.shape for tensor in call.tensors))
@@ -98,7 +104,7 @@ def _fixed_sizes(op: str, call: CapturedCall) -> set[int]:
     is_spatial = families.family_of(op) == Family.POOLING or "conv" in op
     if is_spatial and "backward" in op:  # the sizes of its images follow from one another
         return {size for tensor in call.tensors for size in tensor.shape[2:]}
-    if "attention" in op:  # the heads of keys divide those of queries
+    if "attention" in op:  # the key's head count must go on dividing the query's
         return {tensor.shape[1] for tensor in call.tensors if len(tensor.shape) == 4}
     return every_size if "group_norm" in op or "embedding_bag" in op else set()
 

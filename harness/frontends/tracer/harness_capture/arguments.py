@@ -13,7 +13,7 @@ _NOT_PLAIN = "a tensor is complex, sparse, quantised, of a rare dtype or of a su
 
 
 class NotCapturableError(Exception):
-    """The call cannot be stored. The message says why, in words that other calls share."""
+    """The call cannot be stored. Calls are grouped by the message, so it quotes no detail."""
 
 
 class Arguments:
@@ -26,6 +26,8 @@ class Arguments:
         tree: `[args, kwargs]` as JSON. A tensor is `{"tensor": index}`.
         tensors: The tensors, in order.
         names: For each tensor, the name of the argument that holds it.
+        named: The arguments themselves, by name.
+        why_not_storable: Why an argument cannot be stored, or "" if all can.
         key: What similar calls share: shapes, strides, dtypes and options. It leaves out the
             values of floats, since a learning rate, for one, changes at every step.
     """
@@ -61,7 +63,7 @@ class Arguments:
             return float(value)
         if value is None or type(value) in (bool, int, str):
             self.key.append((type(value), value))
-            return False if name == "pin_memory" and value else value
+            return False if name == "pin_memory" and value else value  # pinning needs a GPU
         self.key.append(str(value) if isinstance(value, _NAMED_CONSTANTS) else type(value))
         if isinstance(value, _NAMED_CONSTANTS):
             return {"torch": str(value).removeprefix("torch.")}
@@ -90,7 +92,8 @@ class Arguments:
 def results_in(returned: Any, name: str = "result") -> dict[str, torch.Tensor]:
     """Return the tensors and numbers that a call returned, under names such as `result[0]`."""
     if isinstance(returned, torch.Tensor):
-        if not is_plain(returned) and returned.dtype != torch.uint64:  # as attention's seed is
+        # Attention returns the seed of its dropout as uint64, which is left out.
+        if not is_plain(returned) and returned.dtype != torch.uint64:
             raise NotCapturableError(_NOT_PLAIN)
         return {name: returned} if is_plain(returned) else {}
     if isinstance(returned, int | float):

@@ -17,13 +17,13 @@ def describe(value: Any) -> Any:
     """Return an argument with a dict of facts in place of each tensor."""
     if isinstance(value, list | tuple):
         return list(map(describe, value))
-    if isinstance(value, torch.UntypedStorage | torch.TypedStorage):  # its text has every byte
+    if isinstance(value, torch.UntypedStorage | torch.TypedStorage):  # `str` would list every byte
         return "a storage"
     if not isinstance(value, torch.Tensor):
         return value
     is_dense = value.layout == torch.strided and not (value.is_meta or value.is_nested)
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not is_dense:
-        return {"shape": [], "dtype": "", "strides": []}
+        return {"shape": [], "dtype": "", "strides": []}  # with no dtype, it never becomes a case
     facts = {
         "shape": list(value.shape),
         "dtype": str(value.dtype),
@@ -62,13 +62,14 @@ class CallLog:
         self._forwards: dict[int, Any] = {}  # by the number of their node in autograd's graph
 
     def call(self, mode: Any, name: str, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Record a call, and make it.
+        """Log a call if its op is wanted, and make it.
 
         `mode` is the tracer's dispatch mode, which is entered again to see the calls inside this
-        one. `types` has the tensor subclasses among the arguments.
+        one: those of a composite op, and those of an op in `callers`. `types` has the tensor
+        subclasses among the arguments.
         """
         if self._is_wanted(name) or self._keeps_forwards:
-            self._record(name, op, args, kwargs)
+            self._log_if_wanted(name, op, args, kwargs)
         if self._is_wanted(name) or types:
             return op(*args, **kwargs)
         # Under `inference_mode`, an op such as `cross_entropy` arrives here whole.
@@ -82,7 +83,7 @@ class CallLog:
                 return op._op_dk(torch._C._dispatch_key_parse(key), *args, **kwargs)
         return op(*args, **kwargs)
 
-    def _record(self, name: str, op: Any, args: Any, kwargs: Any) -> None:
+    def _log_if_wanted(self, name: str, op: Any, args: Any, kwargs: Any) -> None:
         """Log the call if its op is wanted, linking a backward op to its forward call."""
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
         named = {key: describe(value) for key, value in given.items()}

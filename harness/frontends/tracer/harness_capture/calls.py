@@ -26,10 +26,12 @@ from .storing import Call
 
 # An input this small is copied before a call, in case the call's results make it worth storing.
 _MOST_COPIED_ELEMENTS = 2**20
-_LESSER_PART = 4  # a call of a signature that is stored already keeps a part this much smaller
+# Of a large call, only a part is stored. Once a signature has a stored call, the parts of its other
+# calls are this many times smaller.
+_REPEAT_PART_DIVISOR = 4
 # The most signatures to tell apart. The other counters are left for Triton launches, and for ops
 # that are first called later.
-_MOST_KEYS = MOST_SIGNATURES // 2
+_MAX_CALL_SIGNATURES = MOST_SIGNATURES // 2
 
 
 class _Thread(threading.local):
@@ -37,7 +39,10 @@ class _Thread(threading.local):
 
 
 def _outputs(call: Call, results: Mapping[str, torch.Tensor] | None) -> list[torch.Tensor]:
-    """Return the tensors that a call has returned or, if there are none, those that it wrote."""
+    """Return the tensors that a call has returned or, if an aten call has none, those it wrote.
+
+    `results` is None if the call cannot be stored.
+    """
     if results is None:
         return []
     return list(results.values()) or (call.changeable if call.operator else [])
@@ -48,10 +53,8 @@ class CallCapturer:
 
     def __init__(self, recorder: Recorder, libraries: LibraryWatcher) -> None:
         self._recorder, self._libraries, self._thread = recorder, libraries, _Thread()
-        self._is_chosen, self._failures = (
-            matcher(recorder.settings["ops"]),
-            UncaughtErrors(recorder),
-        )
+        self._is_wanted_op = matcher(recorder.settings["ops"])
+        self._failures = UncaughtErrors(recorder)
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -74,7 +77,8 @@ class CallCapturer:
     ) -> Any:
         """Return `function(*args, **kwargs)`, and store the call if it is chosen.
 
-        `operator` has the facts about an aten overload, and is None for a spec's function.
+        A call that raises is stored too, with no results. `operator` has the facts about an aten
+        overload, and is None for a spec's function.
         """
         recorder, calls = self._recorder, list[Call]()
         if recorder.is_paused:
@@ -119,7 +123,7 @@ class CallCapturer:
         """
         recorder, calls = self._recorder, list[Call]()
         site = recorder.sites.here()
-        if not self._is_chosen(name):
+        if not self._is_wanted_op(name):
             return []
         self._wait_for(device)  # so that this call is not blamed for an earlier one's crash
         takes_lists = operator and operator.takes_lists
@@ -132,7 +136,8 @@ class CallCapturer:
                 call := Call(name, operator, arguments, signature, site._replace(module=module))
             )
             self._prepare(call)
-            if takes_lists and call.priority is not None:  # so that the next item is not first too
+            # Otherwise each item of the lists would count as the first call of its signature.
+            if takes_lists and call.priority is not None:
                 self._sampler.note_chosen(signature, module, [*call.ranges.values()])
         if calls:
             recorder.begin_call(calls[0].signature.number, calls[0].site)
@@ -152,7 +157,7 @@ class CallCapturer:
         """Return the call's signature, and count the call."""
         kernel = self._libraries.kernel(name)
         key: Any = (name, kernel, *arguments.key)
-        if key not in self._signatures and len(self._signatures) > _MOST_KEYS:
+        if key not in self._signatures and len(self._signatures) > _MAX_CALL_SIGNATURES:
             key = name  # sizes never stop changing, so the op's further calls count as alike
         if key not in self._signatures:
             tensors = arguments.tensors
@@ -171,7 +176,11 @@ class CallCapturer:
         self._recorder.log_once("skipped", signature=call.signature.number, reason=reason)
 
     def _prepare(self, call: Call) -> None:
-        """Decide whether a call may be captured, and copy the inputs that must be kept first."""
+        """Give the call a priority if its inputs are worth storing, and copy those it may change.
+
+        A call with no priority may still be stored for its results. That needs a copy of each input
+        that it writes, which is made only of a small one.
+        """
         recorder, arguments, signature = self._recorder, call.arguments, call.signature
         if recorder.is_recording_a_graph():
             return self._skip(call, "it was recorded into a graph, where no value can be read")
@@ -226,9 +235,9 @@ class CallCapturer:
         priorities = (call.priority, self._sampler.by_results(call.signature, before, after))
         priority = min((each for each in priorities if each is not None), default=None)
         if priority is not None and recorder.bytes_left(priority):
-            # A call that could not be stored counts too, or each of its kind would be tried.
+            # It is noted even if storing fails, or else every call like it would be tried in vain.
             self._sampler.note_captured(call.signature, priority, call.site.module, before, after)
-            # Autocast decides what a function gives, and its reference knows nothing of that.
+            # Autocast changes a function's results, but would not apply to its reference later.
             is_cast = not call.operator and torch._C._is_any_autocast_enabled()
             is_unjudged = is_cast or (call.operator and call.operator.is_random)
             self._store(call, priority, None if is_unjudged else results, kernels)
@@ -243,8 +252,8 @@ class CallCapturer:
     ) -> None:
         """Write the call's tensors to disk and log the call, or log why it was skipped."""
         recorder = self._recorder
-        lesser = _LESSER_PART if priority > Priority.NEW_SIGNATURE else 1
-        part_elements = recorder.settings["part_elements"] // lesser
+        divisor = _REPEAT_PART_DIVISOR if priority > Priority.NEW_SIGNATURE else 1
+        part_elements = recorder.settings["part_elements"] // divisor
         try:
             fields = storing.store(
                 recorder.files,

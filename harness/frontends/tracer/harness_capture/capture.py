@@ -1,4 +1,4 @@
-"""The observer of `harness check`, which sorts out the calls that compute something.
+"""The observer of `harness check`, which picks out the calls that compute something.
 
 An observer is handed each aten call of the program, and makes it. This one passes the calls that
 compute values on to `CallCapturer`, which stores a sample of them.
@@ -54,7 +54,8 @@ class Capture:
             with self._recorder.untraced():
                 if is_plain(result):
                     self._recorder.unwritten.add(result.untyped_storage())
-        elif op.is_view and args[0].requires_grad:  # its backward pass may compute
+        elif op.is_view and args[0].requires_grad:
+            # Its backward pass may compute, so the site is remembered for that.
             with self._recorder.untraced():
                 self._recorder.sites.here()
         return result

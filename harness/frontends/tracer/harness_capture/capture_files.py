@@ -22,7 +22,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LAUNCH_COUNTS = ("launches", "watched_launches", "guarded_launches")
-# The first integers of a process's counts. The first two describe the call that is running.
+# The first integers of a process's counts. The first two describe the call that is running: the
+# number of its signature plus 1, or 0 if there is no such call, and the number of its call site.
+# "steps" counts the optimizer's steps, and "spent_ms" is the time that the tracer has taken.
 COUNTERS = ("signature", "site", "steps", "model_calls", "spent_ms", *LAUNCH_COUNTS)
 MOST_SIGNATURES = 2**18
 
@@ -56,7 +58,7 @@ class CaptureFiles:
     """One process's share of a capture's folder."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._files = Path(folder), 0
+        self._folder, self._result_files = Path(folder), 0
         self._name = f"{os.getpid()}.{time.monotonic_ns()}"  # a pid may be used again
         spool = self._folder / "spool"
         self.counts = _shared_integers(
@@ -102,8 +104,8 @@ class CaptureFiles:
 
     def store_results(self, arrays: Mapping[str, Array]) -> str:
         """Store the results of a call, and return the name of their file."""
-        self._files += 1
-        name = f"{self._name}-{self._files}.safetensors"
+        self._result_files += 1
+        name = f"{self._name}-{self._result_files}.safetensors"
         # The widest dtypes come first, which keeps every tensor aligned.
         arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].bits.itemsize))
         self._write(f"spool/{name}", _header_of(arrays), *(x.tobytes() for x, _ in arrays.values()))

@@ -19,6 +19,7 @@ _JIT_TRACER = torch._C._dispatch_key_parse("Tracer")
 
 @functools.cache
 def _positions_that_refuse_numbers(op: Any) -> list[int]:
+    """Return the positions of the op's tensor arguments, unless it takes numbers for them."""
     if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
         return []
     positional = (each for each in op._schema.arguments if not each.kwarg_only)

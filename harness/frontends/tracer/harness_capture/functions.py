@@ -39,11 +39,16 @@ class FunctionWrapper:
     def wrap_new_functions(self) -> None:
         """Wrap any function that has appeared without an import, such as one of the main script."""
         if self._pending:
-            is_stale, self._module_count = self._module_count != len(sys.modules), len(sys.modules)
-            self._wrap_those_that_exist(is_stale)
+            has_new_modules = self._module_count != len(sys.modules)
+            self._module_count = len(sys.modules)
+            self._wrap_those_that_exist(in_every_module=has_new_modules)
 
     def _wrap_those_that_exist(self, in_every_module: bool = True) -> None:
-        """Wrap each pending function that has been defined by now."""
+        """Wrap each pending function that has been defined by now.
+
+        A function with a `file` is sought in the main script and, with `in_every_module`, in every
+        other module. Any other is sought under each way to split its name into a module and a path.
+        """
         for op, function in list(self._pending.items()):
             parts = function["name"].split(".")
             starts = [
@@ -57,7 +62,11 @@ class FunctionWrapper:
                 del self._pending[op]
 
     def _wrap(self, op: str, owner: Any, path: Sequence[str]) -> bool:
-        """Wrap the function at this path from a module, and return whether it is there yet."""
+        """Wrap the function at this path from a module, and return whether it is there yet.
+
+        Each module that has imported the function gets the wrapper too. For a subclass of
+        `torch.autograd.Function`, `apply` is wrapped.
+        """
         for name in path[:-1]:
             owner = vars(owner).get(name) if hasattr(owner, "__dict__") else None
         name = path[-1]

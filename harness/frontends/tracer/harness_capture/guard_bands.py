@@ -21,7 +21,7 @@ class GuardedStorage:
         native_copy(self._memory, torch.from_numpy(self._before))
         self._tensors: dict[str, torch.Tensor] = {}
 
-    def moved(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    def view_of_copy(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Return a tensor with the same shape and strides that views the copy."""
         self._tensors[name] = tensor
         offset = _BAND_BYTES // tensor.element_size() + tensor.storage_offset()
@@ -38,7 +38,7 @@ class GuardedStorage:
         if inside.any():  # only this stretch, since another stream may be writing the rest
             first, end = int(inside.argmax()), len(inside) - int(inside[::-1].argmax())
             native_copy(self._original[first:end], self._memory[_BAND_BYTES:][first:end])
-        for tensor in self._tensors.values():
+        for tensor in self._tensors.values():  # a tensor's own elements may change, so clear those
             size = tensor.element_size()
             strides = [*(stride * size for stride in tensor.stride()), 1]
             start = inside[tensor.storage_offset() * size :]

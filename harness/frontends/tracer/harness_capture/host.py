@@ -132,7 +132,8 @@ class _ReplacedError(RuntimeError):
 def refuse_library_kernel() -> None:
     """Raise if this thread is finding a tensor's range, which then falls back to numpy.
 
-    This is called before each kernel of a library, which may be wrong, or hold a lock just now.
+    This is called before each kernel of a library. The tracer must not use such a kernel, since it
+    may be wrong, or may wait for a lock that the program's own call holds.
     """
     if getattr(_thread, "finds_range", False):
         raise _ReplacedError
@@ -147,7 +148,7 @@ def _start_finding_range(tensor: torch.Tensor) -> Callable[[], Range]:
     """Have the device find the tensor's range, and return a function that waits for the answer."""
     if not tensor.numel() or tensor.dtype == torch.bool:
         return lambda: (0, 0)
-    if (span := span_of(tensor)) <= tensor.numel():  # a dense tensor needs no copy in this form
+    if (span := span_of(tensor)) <= tensor.numel():  # `aminmax` need not copy a flat view
         tensor = tensor.as_strided((span,), (1,))
     _thread.finds_range = True
     try:  # libraries seldom replace the overload with `out`
@@ -196,7 +197,7 @@ class RangeCache:
         return known[key]
 
     def find(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Cache these tensors' ranges. The device is waited for once, as a shared one is slow."""
+        """Cache these tensors' ranges. All are started before any is read, as each wait is slow."""
         entries = ((tensor, *self._entry(tensor)) for tensor in tensors)
         unknown = [(tensor, known, key) for tensor, known, key in entries if key not in known]
         waits = [_start_finding_range(tensor) for tensor, _, _ in unknown]

@@ -32,7 +32,7 @@ from .recorder import Recorder
 from .sampling import are_finite
 
 _MOST_GUARDED_BYTES = 2**28
-_GUARDED_LAUNCHES = 3  # of each signature; after them, each power of two
+_GUARDED_LAUNCHES = 3  # the first of each signature; after them, its 4th, 8th, 16th and so on
 _MODULES = ("triton", "triton.runtime.interpreter")
 
 Tensors = Mapping[str, torch.Tensor]
@@ -53,7 +53,8 @@ class LaunchWatcher:
     """Hooks Triton once the program imports it.
 
     Parameters:
-        has_reference: Says whether the running code is inside a call that is judged as a whole.
+        has_reference: Says whether the running code is inside an aten call or a spec's function.
+            That call is compared with its reference, so its launches need no watching.
     """
 
     def __init__(self, recorder: Recorder, has_reference: Callable[[], bool]) -> None:
@@ -113,7 +114,11 @@ class LaunchWatcher:
             return bench(*args, **kwargs)
 
     def _run(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Launch a kernel, and watch it unless it has a reference or is an autotuner's trial."""
+        """Launch a kernel, and watch it unless it has a reference or is an autotuner's trial.
+
+        Nor is it watched if `--op` chooses only some ops, if the tracer's time is spent, or if a
+        CUDA graph is being captured.
+        """
         recorder, thread = self._recorder, self._thread
         is_ignored = kwargs.get("warmup") or thread.is_launching or recorder.is_paused
         is_ignored = is_ignored or self._has_reference() or recorder.settings["ops"] != ["*"]
@@ -125,26 +130,31 @@ class LaunchWatcher:
                 return run(kernel, *args, **kwargs)
             if not thread.is_tuning:
                 return self._run_watched(run, kernel, args, kwargs)
-            if thread.before_trials[0] is not kernel:  # the first trial is not timed
+            # This is the autotuner's first launch, which it does not time, so a copy does no harm.
+            if thread.before_trials[0] is not kernel:
                 with recorder.untraced():
-                    thread.before_trials = kernel, self._garbage(*_named(kernel, args, kwargs))
+                    thread.before_trials = (
+                        kernel,
+                        self._garbage_before(*_named(kernel, args, kwargs)),
+                    )
             return run(kernel, *args, **kwargs)
 
     def _run_watched(self, run: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
         """Launch a kernel, and report a write outside its tensors or a new NaN."""
         recorder, names = self._recorder, kernel.arg_names[: len(args)]
         given, tensors = _named(kernel, args, kwargs)
-        (tuned, before_trials), self._thread.before_trials = (
-            self._thread.before_trials,
-            (None, None),
-        )
+        tuned, before_trials = self._thread.before_trials
+        self._thread.before_trials = None, None
+        # `untraced` swallows exceptions, so its block may end before it has set these.
         garbage, guards, moved, has_begun = None, {}, {}, False
         with recorder.untraced():
             recorder.wait_for_device()
-            garbage = before_trials if tuned is kernel else self._garbage(given, tensors)
-            guards = self._guards(kernel, given, tensors)
+            garbage = before_trials if tuned is kernel else self._garbage_before(given, tensors)
+            guards = self._guarded_storages(kernel, given, tensors)
             moved = {
-                n: guards[x.untyped_storage()].moved(n, x) for n, x in tensors.items() if guards
+                n: guards[x.untyped_storage()].view_of_copy(n, x)
+                for n, x in tensors.items()
+                if guards
             }
             recorder.begin_call(self._signature(kernel, tensors), recorder.sites.here())
             has_begun = True
@@ -182,7 +192,7 @@ class LaunchWatcher:
             self._signatures[key] = self._recorder.log_signature(name, tensors, [], None)
         return self._signatures[key]
 
-    def _garbage(self, given: Mapping[str, Any], tensors: Tensors) -> Garbage:
+    def _garbage_before(self, given: Mapping[str, Any], tensors: Tensors) -> Garbage:
         """Return the garbage before a launch, or None if an input is unreadable or not finite."""
         has_nan = any(isinstance(value, float) and math.isnan(value) for value in given.values())
         if has_nan or not all(map(is_plain, tensors.values())):
@@ -195,7 +205,7 @@ class LaunchWatcher:
                 garbage[name] = bits_on_host(tensor, must_copy=True)
         return garbage
 
-    def _guards(
+    def _guarded_storages(
         self, kernel: Any, given: Mapping[str, Any], tensors: Tensors
     ) -> dict[Any, GuardedStorage]:
         """Return a guarded copy of each storage, or none if this launch is not to be guarded."""
@@ -283,7 +293,9 @@ def _new_nan(tensors: Tensors, garbage: Mapping[str, np.ndarray]) -> str:
     """Describe the first NaN that a launch has written, or return "" if there is none."""
     after = {name: bits_on_host(tensors[name]) for name in garbage}
     if any(np.array_equal(after[name], before) for name, before in garbage.items()):
-        return ""  # the launch may have read that tensor, which something unseen had written
+        # A tensor that the launch left unchanged may be a real input with a NaN, written by code
+        # that the tracer does not see.
+        return ""
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and math.isnan(range_of(tensor)[1]):
             is_new = np.isnan(values_of(bits_on_host(tensor), tensor.dtype))

@@ -82,7 +82,7 @@ class LibraryWatcher:
 
     def __init__(self, impl: Mapping[str, Any] | None, device: str, root: str) -> None:
         self._impl, self._device, self._root = impl, device, root
-        self._routed: dict[str, Callable[..., Any]] = {}
+        self._impl_functions: dict[str, Callable[..., Any]] = {}  # those of `--impl`, by op
         self._registered: dict[str, weakref.ref[Any]] = {}  # the `Library` of each op
         self._kernels: dict[str, Callable[[], Kernel]] = {}
         self._thread = _Thread()
@@ -100,7 +100,10 @@ class LibraryWatcher:
         torch.library.Library.impl = impl_noted
 
     def _noting(self, op: str, function: Any, described: Any) -> Callable[..., Any]:
-        """Wrap a library's function so that each call records which kernel ran."""
+        """Wrap a library's function so that each call adds its `Kernel` to `noting_kernels`.
+
+        The `Kernel` is made from `described`: the function itself, or the one that it adapts.
+        """
         self._kernels[op] = kernel = functools.cache(lambda: _kernel_of(op, described))
 
         @functools.wraps(function)
@@ -114,8 +117,9 @@ class LibraryWatcher:
 
     def kernel(self, op: str) -> Kernel | None:
         """Return the kernel that stands in for this overload just now, if one does."""
+        # A `Library` whose `m` is None has been destroyed, and its kernels with it.
         library = self._registered[op]() if op in self._registered else None
-        is_provided = op in self._routed or (library is not None and library.m is not None)
+        is_provided = op in self._impl_functions or (library is not None and library.m is not None)
         return self._kernels[op]() if is_provided else None
 
     def load_impl(self) -> None:
@@ -128,11 +132,11 @@ class LibraryWatcher:
         self._impl = None
         loader = import_from_harness(self._root, "service.in_program")
         for op, (adapted, offered) in loader.kernels_of(impl, self._device).items():
-            self._routed[op] = self._noting(op, adapted, offered)
+            self._impl_functions[op] = self._noting(op, adapted, offered)
 
     def function_for(self, name: str, op: Any, device: str) -> Callable[..., Any]:
         """Return what computes an overload on this type of device."""
-        return self._routed.get(name, op) if device == self._device else op
+        return self._impl_functions.get(name, op) if device == self._device else op
 
     @contextlib.contextmanager
     def noting_kernels(self) -> Iterator[list[Kernel]]:

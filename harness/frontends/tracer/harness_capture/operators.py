@@ -16,9 +16,11 @@ _COMPUTES_NOTHING = re.compile(
 _IGNORES_SELF = re.compile(
     r".*_like$|new_|(_foreach_)?(copy|zero)_$|(fill|normal|uniform|random|bernoulli|exponential)_$"
 )
+# A batch norm writes these, although its schema does not say so.
 _WRITTEN_UNDECLARED = ("running_mean", "running_var")
 _POINTWISE_UNTAGGED = ("copy", "_to_copy", "clone", "fill", "zero", "masked_fill", "where")
 _DRAWS_IN_PLACE = ("normal_", "uniform_", "random_", "bernoulli_", "exponential_")
+# The ops on lists that are not pointwise.
 _LIST_REDUCTIONS = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
 
 
@@ -67,20 +69,21 @@ def operator_of(op: Any) -> Operator:
     gives_tensors = written or any("Tensor" in str(each.type) for each in op._schema.returns)
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
     is_pointwise = torch.Tag.pointwise in op.tags or base_name in _POINTWISE_UNTAGGED
-    is_pointwise |= packet in _DRAWS_IN_PLACE
+    is_pointwise |= packet in _DRAWS_IN_PLACE or base_name.endswith("_like")
+    is_pointwise |= takes_lists and base_name not in _LIST_REDUCTIONS
+    may_draw = torch.Tag.nondeterministic_seeded in op.tags
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     return Operator(
-        base_name,
-        tuple(a.name for a in arguments),
-        bool(gives_tensors) and not (is_view or _COMPUTES_NOTHING.match(base_name)),
-        base_name.startswith(("empty", "new_empty")),
-        frozenset(written),
-        frozenset(unread),
-        is_pointwise
-        or base_name.endswith("_like")
-        or (takes_lists and base_name not in _LIST_REDUCTIONS),
-        torch.Tag.nondeterministic_seeded in op.tags and not any(map(_may_stop_draws, arguments)),
-        takes_lists,
-        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
+        base_name=base_name,
+        parameters=tuple(a.name for a in arguments),
+        computes=bool(gives_tensors) and not (is_view or _COMPUTES_NOTHING.match(base_name)),
+        allocates=base_name.startswith(("empty", "new_empty")),
+        written=frozenset(written),
+        unread=frozenset(unread),
+        is_pointwise=is_pointwise,
+        is_random=may_draw and not any(map(_may_stop_draws, arguments)),
+        takes_lists=takes_lists,
+        is_composite=has_kernel(op.name(), "CompositeImplicitAutograd"),
     )
 
 

@@ -2,9 +2,9 @@
 
 Most ops fall apart along some axes into calls that are independent: the rows and the columns of a
 matrix product, the batch of a convolution, every dim of a pointwise op. A part keeps some positions
-along such axes: both ends, where tiles are ragged; those of the largest values; a dead channel; and
-others that are spread evenly between. The program computed the whole call, so the part shows what
-it really did.
+(indices) along such axes: both ends, where tiles are partial; those of the largest values; a dead
+channel, whose scale is far below the others'; and more that are spread evenly between. The program
+computed the whole call, so the part shows what it really did.
 """
 
 import math
@@ -32,7 +32,8 @@ _NO_REDUCTION = 0  # the value of a loss's `reduction`
 _PRODUCT = {"result": "bmn", "out": "bmn", "mat2": "b_n", "batch1": "bm_", "batch2": "b_n"}
 # For each op, a letter for each dim of each tensor that is an axis. The letters are aligned with
 # the last dims, or with the first if they end in `*`. The name `*` stands for every other tensor.
-# A dim marked `_` cannot be cut.
+# A dim marked `_` cannot be cut. A space separates two patterns that both apply. For example, "bm_"
+# and "b_n" for the inputs of `bmm` give a batch axis, a row axis and a column axis.
 _LETTERS = {
     **{op: {**_PRODUCT, "self": "bm_"} for op in ("mm", "bmm")},
     **{op: {**_PRODUCT, "self": "bmn", "mat1": "m_"} for op in ("addmm", "baddbmm")},
@@ -55,6 +56,8 @@ _ALONG_DIM_BY_VECTOR = {"index_select", "index_add", "index_copy", "index_fill"}
 _ALONG_DIM_BY_TENSOR = {"gather", "scatter", "scatter_add"}
 _INDEXING = ("index", "index_put", "_index_put_impl")
 _NORMS = ("native_layer_norm", "_fused_rms_norm")
+# A backward op first returns the gradient of its input or query. The others are those of its weight
+# and bias, or of attention's key and value.
 _FIRST_GRADIENT, _OTHER_GRADIENTS = {"result[0]"}, {"result[1]", "result[2]"}
 
 
@@ -92,9 +95,10 @@ def _axes_other_than(dims: Sequence[int], shapes: Shapes) -> Iterator[Axis]:
     rank = max(map(len, shapes.values()))
     others = [dim for dim in range(rank) if dim not in [each % rank for each in dims]]
     for position, dim in enumerate(others):
-        ranks = {len(others): position, rank: dim}
-        if all(len(shape) in ranks for shape in shapes.values() if 0 not in shape):
-            yield {key: ranks[len(shape)] for key, shape in shapes.items() if 0 not in shape}
+        # The axis's dim in a tensor depends on its rank, since a result may have lost `dims`.
+        dim_by_rank = {len(others): position, rank: dim}
+        if all(len(shape) in dim_by_rank for shape in shapes.values() if 0 not in shape):
+            yield {key: dim_by_rank[len(shape)] for key, shape in shapes.items() if 0 not in shape}
 
 
 def _axes_of_op_along_dims(
@@ -108,9 +112,8 @@ def _axes_of_op_along_dims(
             key: shape for key, shape in shapes.items() if names[key] not in ("index", "value")
         }
     axes = list(_axes_other_than(dims, shapes)) if dims and any(shapes.values()) else []
-    if (
-        base_name in _ALONG_DIM_BY_TENSOR
-    ):  # an index may be smaller than the input, and is not broadcast
+    if base_name in _ALONG_DIM_BY_TENSOR:
+        # The index may be smaller than the input, and is not broadcast, so the sizes must be equal.
         return [axis for axis in axes if len({shapes[k][dim] for k, dim in axis.items()}) == 1]
     return axes
 
@@ -121,18 +124,22 @@ def _attention_axes(
     """Return attention's batch and heads and, if `cuts_sequences`, its queries or its keys.
 
     A backward pass is given the logsumexp, so each query's and each key's gradient stands alone.
+    It is cut along the keys if the query's gradient is left out of `shapes`, and along the queries
+    if the other gradients are.
     """
     masks = {key for key in shapes if names[key].startswith("attn_")}
-    wide = [key for key, shape in shapes.items() if len(shape) >= 3 and 0 not in shape]
-    axes = [{key: dim for key in wide if shapes[key][dim] > 1} for dim in (0, 1)]
+    with_heads = [key for key, shape in shapes.items() if len(shape) >= 3 and 0 not in shape]
+    axes = [{key: dim for key in with_heads if shapes[key][dim] > 1} for dim in (0, 1)]
     of_keys = {"key", "value", *(_OTHER_GRADIENTS if is_backward else ())}
     # Heads that share a key are cut together, which cannot be done if all of them share one.
     axes = [axis for axis in axes if any(names[key] == "key" for key in axis)]
     if cuts_sequences and is_backward and not shapes.keys() & _FIRST_GRADIENT:
-        axes.append({key: 2 for key in wide if names[key] in of_keys} | {SCORES: 3})
+        axes.append({key: 2 for key in with_heads if names[key] in of_keys} | {SCORES: 3})
         axes[-1] |= {key: len(shapes[key]) - 1 for key in masks if shapes[key][-1] > 1}
     elif cuts_sequences and not (is_backward and shapes.keys() & _OTHER_GRADIENTS):
-        axes.append({key: 2 for key in wide if names[key] not in of_keys and key not in masks})
+        axes.append(
+            {key: 2 for key in with_heads if names[key] not in of_keys and key not in masks}
+        )
         axes[-1] |= {key: len(shapes[key]) - 2 for key in masks if shapes[key][-2] > 1}
     return axes
 
@@ -140,6 +147,11 @@ def _attention_axes(
 def _convolution_backward_axes(
     named: Mapping[str, Any], names: Mapping[Key, str], shapes: Shapes
 ) -> list[Axis]:
+    """Return the axes of a convolution's backward op, given the gradients that are in `shapes`.
+
+    The batch (b) needs the weight's and the bias's gradients left out, and the output channels (o)
+    the input's. Channels, also the input's (c), are cut only with one group and no transposition.
+    """
     letters = {}
     if not shapes.keys() & _OTHER_GRADIENTS:
         letters = dict.fromkeys(("grad_output", "input", "result[0]"), "b*")
@@ -172,10 +184,18 @@ def axes_of(
     shapes: Shapes,
     cuts_sequences: bool = False,
 ) -> list[Axis]:
-    """Return the axes along which a call can be cut. `names` has each tensor's argument."""
+    """Return the axes along which a call can be cut. An op that has no rule here has none.
+
+    Parameters:
+        named: The call's arguments by name.
+        names: For each tensor, the name of its argument or result.
+        shapes: The shapes of the inputs, and of the results that are to be judged.
+        cuts_sequences: Whether attention may also be cut along its queries or keys.
+    """
     if is_attention(base_name):
         return _attention_axes("backward" in base_name, cuts_sequences, names, shapes)
-    rank, first = max(map(len, shapes.values())), next(iter(shapes.values()))
+    rank, first_shape = max(map(len, shapes.values())), next(iter(shapes.values()))
+    is_upsample = base_name.removeprefix("_").startswith("upsample_")
     axes: list[Axis] = []
     # A loss's gradient is divided by the whole call's size, unless the loss is not reduced.
     is_elementwise_loss = base_name.removesuffix("_backward") in ELEMENTWISE_LOSSES
@@ -184,26 +204,25 @@ def axes_of(
     elif base_name == "convolution_backward":
         axes = _convolution_backward_axes(named, names, shapes)
     elif "convolution" in base_name and (named.get("groups") != 1 or named.get("transposed")):
-        axes = _axes_from_letters({"input": "b*", "result": "b*"}, names, shapes) * (
-            "backward" not in base_name
-        )
+        if "backward" not in base_name:  # a grouped or transposed one is cut only along its batch
+            axes = _axes_from_letters({"input": "b*", "result": "b*"}, names, shapes)
     elif base_name in _LETTERS:
         axes = _axes_from_letters(_LETTERS[base_name], names, shapes)
-    elif "batch_norm" in base_name:
-        sized = {
-            key: shape for key, shape in shapes.items() if shape[:1] == first[1:2] or shape[1:]
+    elif "batch_norm" in base_name:  # the channels are dim 1 of an image, and dim 0 of a vector
+        with_channels = {
+            key: shape
+            for key, shape in shapes.items()
+            if shape[:1] == first_shape[1:2] or shape[1:]
         }
-        axes = [{key: min(len(shape) - 1, 1) for key, shape in sized.items()}]
-    elif ("pool2d" in base_name and rank == 4) or base_name.removeprefix("_").startswith(
-        "upsample_"
-    ):
+        axes = [{key: min(len(shape) - 1, 1) for key, shape in with_channels.items()}]
+    elif ("pool2d" in base_name and rank == 4) or is_upsample:
         axes = _axes_from_letters({"*": "bc*"}, names, shapes)
     elif base_name.removesuffix("_backward") in _NORMS and (
         base_name in _NORMS or not shapes.keys() & _OTHER_GRADIENTS
     ):
         rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
         axes = list(_axes_other_than(range(-len(named["normalized_shape"]), 0), rows))
-    elif base_name in _INDEXING and _indexed_dim_count(named["indices"]) < len(first):
+    elif base_name in _INDEXING and _indexed_dim_count(named["indices"]) < len(first_shape):
         # The last dim is not indexed.
         axes = _axes_from_letters(
             dict.fromkeys(("self", "values", "result", "out"), "e"), names, shapes
@@ -222,7 +241,8 @@ def _without_broadcast(axis: Axis, shapes: Shapes) -> Axis:
 def length_of(axis: Axis, shapes: Shapes) -> int:
     """Return the number of positions along an axis.
 
-    A tensor may have several elements for each, as a query has several heads for each of a key's.
+    A tensor may have several elements at each position. In grouped-query attention, for example,
+    the query has several heads for each head of the key.
     """
     return min(shapes[key][dim] for key, dim in axis.items())
 
@@ -232,7 +252,8 @@ def kept_lengths(
 ) -> list[int]:
     """Return how much to keep of each axis, to bring each tensor within its limit if possible.
 
-    A tensor may exceed its limit to keep a few positions, but only up to `most_elements`.
+    For each tensor in turn, its longest axis is halved until the tensor fits. A tensor may exceed
+    its limit to keep a few positions, but only up to `most_elements`.
     """
     kept = [length_of(axis, shapes) for axis in axes]
     for key, shape in shapes.items():
@@ -266,7 +287,8 @@ def dead_channel_in(vectors: Sequence[np.ndarray]) -> list[int]:
 
     That is a dead channel, if there is one, such as a batch norm's with no variance.
     """
-    scales = [magnitudes(bits) / np.iinfo(bits.dtype).max for bits in vectors]  # logarithmic
+    # The bits of a float grow about as the logarithm of its magnitude does.
+    scales = [magnitudes(bits) / np.iinfo(bits.dtype).max for bits in vectors]
     deepest = max(scales, key=lambda scale: np.median(scale) - scale.min(), default=None)
     return [] if deepest is None else [int(deepest.argmin())]
 
@@ -274,7 +296,8 @@ def dead_channel_in(vectors: Sequence[np.ndarray]) -> list[int]:
 def positions(length: int, kept: int, unusual: Sequence[int]) -> np.ndarray:
     """Return `kept` distinct positions along an axis, in order.
 
-    They include both ends and some of the positions of `unusual` values.
+    They are taken in this order: the last one, those of `unusual` values (up to half of `kept`),
+    the first one, more at both ends, and then some that are spread evenly.
     """
     is_chosen, missing = np.zeros(length, bool), kept
     steps = np.arange(kept // 4)

@@ -1,7 +1,8 @@
 """What a process of the program records about itself, within a budget of time and disk.
 
 That is a log of events, and counters that survive a crash. A signature stands for the calls with
-one op, shapes, strides, dtypes and options.
+one op, shapes, strides, dtypes and options. A call's site is the `nn.Module` and the source line
+that make it.
 """
 
 import contextlib
@@ -86,7 +87,10 @@ class Recorder:
             self.files.counts[_STEPS] = max(self.files.counts[_STEPS], steps)
 
     def place(self, site: CallSite) -> dict[str, Any]:
-        """Return the fields of an event that say where and when a call is made."""
+        """Return the fields of an event that say where and when a call is made.
+
+        A new site is logged first, and the counters are brought up to date.
+        """
         if site not in self._site_numbers:
             self._site_numbers[site] = len(self._site_numbers)
             file = os.path.abspath(site.file) if os.path.exists(site.file) else site.file
@@ -141,7 +145,7 @@ class Recorder:
         return module if module and module.is_initialized() else None
 
     def is_recording_a_graph(self) -> bool:
-        """Return whether the GPU's work is being recorded, during which no value can be read."""
+        """Return whether a CUDA graph is being captured, during which no value can be read."""
         return bool((gpu := self._gpu()) and gpu.is_current_stream_capturing())
 
     def wait_for_device(self) -> None:
@@ -155,11 +159,12 @@ class Recorder:
             raise
 
     def begin_call(self, signature: int, site: CallSite) -> None:
-        """Record which call is running, so that a crash can be traced to it."""
+        """Put the running call's signature and site in the counters, to be blamed for a crash."""
         self._thread.running.append((signature + 1, self.place(site)["site"]))
         self.files.counts[_RUNNING], self.files.counts[_SITE] = self._thread.running[-1]
 
     def end_call(self) -> None:
+        """Undo `begin_call`, unless the device was lost, for which this call is then blamed."""
         if not self._has_lost_device:
             self._thread.running.pop()
             self.files.counts[_RUNNING], self.files.counts[_SITE] = self._thread.running[-1]

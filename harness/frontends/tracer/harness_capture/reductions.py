@@ -18,8 +18,8 @@ Arguments = Mapping[str, Any]  # by name; those that have their default may be m
 
 EXACT_INTEGERS = 2**53  # float64 holds every integer up to this
 _MEAN = 1  # the value of a loss's `reduction`
-_MOST_ADDED = 2**30  # elements; more would hold the program up for much of its budget
-_MOST_PICKED_FROM = 2**22  # the elements of `nll_loss`'s input that are read at a time
+_MAX_SUMMED_ELEMENTS = 2**30  # more would take much of the tracer's time budget
+_NLL_BLOCK_ELEMENTS = 2**22  # the elements of `nll_loss`'s input that are read at a time
 
 
 class Sum(NamedTuple):
@@ -99,7 +99,7 @@ def _nll_loss(named: Arguments, is_serial: bool) -> list[Sum]:
     x, targets = named["self"], _values(named["target"]).astype(np.int64)
     is_counted = targets != named["ignore_index"]
     targets, picked = targets * is_counted, []
-    rows = max(_MOST_PICKED_FROM // math.prod(x.shape[1:]), 1)
+    rows = max(_NLL_BLOCK_ELEMENTS // math.prod(x.shape[1:]), 1)
     for start in range(0, len(targets), rows):
         block = slice(start, min(start + rows, len(targets)))
         bits = np.take_along_axis(bits_on_host(slice_of(x, [block])), targets[block, None], 1)
@@ -176,7 +176,7 @@ def sums_of(op: str, named: Arguments, is_serial: bool) -> list[Sum]:
     x = x[0] if isinstance(x, list | tuple) else x
     if (dtype := named.get("dtype")) and torch.promote_types(x.dtype, dtype) != dtype:
         return []  # the input is first rounded to that dtype
-    if x.numel() > _MOST_ADDED and op not in NLL_LOSSES:
+    if x.numel() > _MAX_SUMMED_ELEMENTS and op not in NLL_LOSSES:
         return []
     if x.dtype == torch.int64 and max(map(abs, range_of(x))) >= EXACT_INTEGERS:
         return []
@@ -196,7 +196,8 @@ def sums_of(op: str, named: Arguments, is_serial: bool) -> list[Sum]:
         variance, mean = _variance_and_mean(x, correction, is_serial)
         return [variance._replace(power=0.5 if "std" in op else 1), mean]
     if op in ("max", "amax", "argmax", "min", "amin", "argmin"):
-        return _extreme(x, 1 if "max" in op else -1)[op.startswith("arg") :]
+        value, index = _extreme(x, 1 if "max" in op else -1)
+        return [index] if op.startswith("arg") else [value, index]
     if op == "aminmax":
         return [_extreme(x, -1)[0], _extreme(x, 1)[0]]
     if op in ("any", "all"):

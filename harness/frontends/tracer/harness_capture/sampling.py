@@ -1,7 +1,7 @@
 """Choosing the calls to capture. Each gets a priority, by which it is later judged too.
 
-A call has unusual values if one of its tensors sets a record among the calls of its signature: a
-higher maximum, a lower minimum, a much smaller magnitude, or a first NaN or infinity. So if a
+A call has unusual values if one of its tensors sets a new extreme among the calls of its signature:
+a higher maximum, a lower minimum, a much smaller magnitude, or a first NaN or infinity. So if a
 kernel is wrong only above some value, the first call with such a value is captured.
 
 Calls have the same signature if they agree in op, shapes, strides, dtypes and options.
@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 
 Range = tuple[float, float]  # a tensor's smallest and largest value
 
-_EXACT_RECORDS = 12  # after so many, a record must beat the last by a margin, which then grows
+# After this many calls with unusual values, a new extreme must beat the last by a growing margin.
+_CALLS_WITHOUT_MARGIN = 12
 _MARGIN_STEP, _WIDEST_MARGIN = 1.25, 4.0
 _SMALLER = 4.0  # a magnitude is much smaller from this factor on
 # The most calls of the priority `ANY_SMALL_CALL`, and the most elements in a tensor of one.
@@ -24,22 +25,24 @@ _MOST_SMALL_CALLS, _SMALL_CALL_ELEMENTS = 1500, 2**16
 class Priority(enum.IntEnum):
     """Why a call is captured, the most pressing reason first."""
 
-    FIRST = 0  # of its op and dtypes, or the first of its signature to make a NaN or an infinity
+    # The first call of its op and dtypes, or the first of its signature to make a NaN or infinity.
+    FIRST = 0
     NEW_SIGNATURE = 1
     UNUSUAL_VALUES = 2
     NEW_MODULE_OR_STEP = 3  # the first of its signature in a module, or its 2nd, 4th, 8th and so on
     ANY_SMALL_CALL = 4  # any small call, so that a small program is judged whole
 
 
-# Calls of each priority are captured until this share of the time or of the disk is spent. To judge
-# a call takes several times as long as to store it, so more of the last two would never be judged.
+# Calls of each priority are captured until this share of the time or of the disk is spent. Judging
+# a call takes several times as long as storing it, so with larger shares for the last two
+# priorities, their calls would never be judged.
 BUDGET_SHARES = (1.0, 0.9, 0.7, 0.12, 0.08)
 OVER_BUDGET = "the budget of time or disk was spent"
 
 
 @dataclass
 class _Extremes:
-    """The records of one tensor of a signature."""
+    """The extreme values that one tensor has had in the captured calls of a signature."""
 
     highest: float = -math.inf
     lowest: float = math.inf
@@ -47,7 +50,7 @@ class _Extremes:
     has_had_nan: bool = False
 
     def is_beaten(self, low: float, high: float, margin: float) -> bool:
-        """Return whether a tensor with this range sets a record. `margin` is a factor, from 1."""
+        """Return whether this range has a new extreme. `margin` is a factor of at least 1."""
         if math.isnan(high):
             return not self.has_had_nan
         is_higher = high > 0 and high > self.highest * margin
@@ -70,14 +73,14 @@ class Signature:
     op_and_dtypes: object
     calls: int = 0
     is_captured: bool = False
-    records: int = 0  # the calls that were captured for their unusual values
+    unusual_calls: int = 0  # those that were captured for their unusual values
     modules: set[str] = field(default_factory=set)  # the modules in which a call was captured
     extremes: dict[str, _Extremes] = field(default_factory=dict)
     has_made_non_finite: bool = False
 
-    def sets_a_record(self, side: str, ranges: Sequence[Range]) -> bool:
+    def has_new_extreme(self, side: str, ranges: Sequence[Range]) -> bool:
         """Return whether the ranges of the "inputs", or of the "results", are unusual."""
-        excess = max(self.records - _EXACT_RECORDS, 0)
+        excess = max(self.unusual_calls - _CALLS_WITHOUT_MARGIN, 0)
         margin = min(_MARGIN_STEP ** min(excess, 10), _WIDEST_MARGIN)
         return any(
             self.extremes.setdefault(f"{side}{index}", _Extremes()).is_beaten(*each, margin)
@@ -85,7 +88,7 @@ class Signature:
         )
 
     def note_values(self, side: str, ranges: Sequence[Range]) -> None:
-        """Update the records with the ranges of a call's "inputs", or of its "results"."""
+        """Update the extremes with the ranges of a call's "inputs", or of its "results"."""
         for index, each in enumerate(ranges):
             self.extremes.setdefault(f"{side}{index}", _Extremes()).update(*each)
 
@@ -113,7 +116,7 @@ class Sampler:
             return Priority.FIRST
         if not signature.is_captured:
             return Priority.NEW_SIGNATURE
-        if signature.sets_a_record("inputs", inputs):
+        if signature.has_new_extreme("inputs", inputs):
             return Priority.UNUSUAL_VALUES
         if module not in signature.modules or signature.calls.bit_count() == 1:
             return Priority.NEW_MODULE_OR_STEP
@@ -126,7 +129,7 @@ class Sampler:
         """Return the priority of capturing a call, going by its results, or None to skip it."""
         if are_finite(inputs) and not (are_finite(results) or signature.has_made_non_finite):
             return Priority.FIRST
-        return Priority.UNUSUAL_VALUES if signature.sets_a_record("results", results) else None
+        return Priority.UNUSUAL_VALUES if signature.has_new_extreme("results", results) else None
 
     def note_chosen(self, signature: Signature, module: str, inputs: Sequence[Range]) -> None:
         """Note that a call will be captured, so that others like it no longer count as new."""
@@ -146,6 +149,6 @@ class Sampler:
         """Update the counts and value ranges that decide which later calls are captured."""
         self.note_chosen(signature, module, inputs)
         self._small_calls += priority is Priority.ANY_SMALL_CALL
-        signature.records += priority is Priority.UNUSUAL_VALUES
+        signature.unusual_calls += priority is Priority.UNUSUAL_VALUES
         signature.has_made_non_finite |= are_finite(inputs) and not are_finite(results)
         signature.note_values("results", results)

@@ -35,7 +35,11 @@ class CallSite(NamedTuple):
 
 @functools.cache
 def _rank_as_users_file(file: str, folder: str) -> int:
-    """Return how likely a file is the user's own, from 0 for never to 3 for inside `folder`."""
+    """Return how likely a file is the user's own.
+
+    That is 0 for the tracer, torch and the standard library, 1 for an installed package, 3 for a
+    file inside `folder`, and 2 for any other.
+    """
     if file.startswith((_TRACER, _TORCH, "<frozen")):
         return 0
     if "-packages" + os.sep in file:
@@ -79,7 +83,10 @@ class CallSiteFinder:
         return self._parents[module]() if module in self._parents else None
 
     def _model_of(self, module: torch.nn.Module) -> torch.nn.Module:
-        """Return the outermost module that holds this one, as `generate` calls an encoder alone."""
+        """Return the outermost module that holds this one.
+
+        It need not be on the stack: a model's `generate` calls its encoder directly, for example.
+        """
         holders = [module]
         while (parent := self._parent_of(holders[-1])) is not None and parent not in holders:
             if holders[-1] not in parent.children():
@@ -118,22 +125,33 @@ class CallSiteFinder:
         return ""
 
     def _from_stack(self) -> CallSite:
-        """Return the module, source line and phase of the current call, from the Python stack."""
+        """Return the module, source line and phase of the current call, from the Python stack.
+
+        The line is the innermost one in the file that is most likely the user's. The phase is
+        "optimizer" if `torch.optim` makes the call with no module or user's code in between.
+        """
         frame: FrameType | None = sys._getframe(1)
-        in_modules, best, file, line, phase = [], 0, "", 0, "forward"
+        in_modules, best_rank, file, line, phase = [], 0, "", 0, "forward"
         while frame:
             code = frame.f_code
             if code is _CALL_IMPL or _is_forward(code):
                 in_modules.append(frame)
-            if best < 3 and (rank := _rank_as_users_file(code.co_filename, self._folder)) > best:
-                best, file, line = rank, code.co_filename, frame.f_lineno
-            if code.co_filename.startswith(_OPTIMIZERS) and not in_modules and best < 2:
+            if (
+                best_rank < 3
+                and (rank := _rank_as_users_file(code.co_filename, self._folder)) > best_rank
+            ):
+                best_rank, file, line = rank, code.co_filename, frame.f_lineno
+            if code.co_filename.startswith(_OPTIMIZERS) and not in_modules and best_rank < 2:
                 phase = "optimizer"
             frame = frame.f_back
         return CallSite(self._module_name(in_modules), file, line, phase)
 
     def _module_name(self, frames: list[FrameType]) -> str:
-        """Return the qualified name of the innermost module. The outermost has its class's name."""
+        """Return the qualified name of the innermost module. The outermost has its class's name.
+
+        `frames` runs from the innermost outwards. Each new forward call of the outermost module is
+        also counted in `model_calls`.
+        """
 
         def module_in(frame: FrameType) -> Any:
             module = frame.f_locals.get("self")

@@ -23,7 +23,7 @@ from .sites import CallSite
 
 # A part's inputs may be this many times larger than its results, since they cost less to judge.
 _INPUT_FACTOR = 8
-_MOST_UNCUT_ELEMENTS = 2**24  # in a part of an aten call
+_MOST_UNCUT_ELEMENTS = 2**24  # an aten call is not stored if a tensor stays larger after cutting
 _MOST_HOST_BYTES = 2**32
 _ALIGNMENT = 16
 TOO_LARGE_TO_COPY = "it may write its inputs, which are too large to copy to the host"
@@ -104,7 +104,11 @@ class _Plan:
 
 
 def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int, is_serial: bool) -> _Plan:
-    """Return the first way to bring an aten call down to size. Raises NotCapturableError.
+    """Return how to store an aten call with results of `limit` elements. Raises NotCapturableError.
+
+    A small call is stored whole. A reduction to one number is stored as sums, with a sample of its
+    inputs. Any other call is cut: with all its results if that will do, and else without some of a
+    backward op's gradients, or along attention's queries or keys.
 
     `is_serial` says that the kernel may add up one term at a time, as some of the CPU's own do.
     """
@@ -130,9 +134,9 @@ def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int, is_serial
         if sample and (sums := sums_of(operator.base_name, arguments.named, is_serial)):
             return _Plan(sample, sums=sums)
     # A signature's calls take turns at which results they leave out.
-    options = parts.results_to_leave_out(operator.base_name)[
-        :: 1 if call.signature.calls % 2 else -1
-    ]
+    options = parts.results_to_leave_out(operator.base_name)
+    if call.signature.calls % 2 == 0:
+        options.reverse()
     options = [names_left_out for names_left_out in options if results.keys() - names_left_out]
     attempts = [(set[str](), False), *((each, True) for each in options or [set()])]
     for left_out, cuts_sequences in attempts:
@@ -171,7 +175,11 @@ def _chosen_positions(
     inputs: Mapping[Any, np.ndarray],
     dtypes: Mapping[parts.Key, torch.dtype],
 ) -> list[np.ndarray]:
-    """Return the positions to keep along each cut, among them those of the most unusual values."""
+    """Return the positions to keep along each cut, among them those of the most unusual values.
+
+    A tensor's "peak" is its element of the largest magnitude. A dead channel is one whose weight or
+    statistic is far below the others'.
+    """
     floats = [
         (key, bits)
         for key, bits in (*outputs.items(), *inputs.items())
@@ -186,6 +194,7 @@ def _chosen_positions(
             for key, shape, at in peaks
             if key in axis
         ]
+        # Only the first few may be kept, so a dead channel goes right after the first two peaks.
         unusual[2:2] = parts.dead_channel_in([bits for key, bits in vectors.items() if key in axis])
         chosen.append(parts.positions(length, kept, list(dict.fromkeys(unusual))))
     return chosen
@@ -194,7 +203,11 @@ def _chosen_positions(
 def _whole_tensors(
     call: Call, returned: Mapping[str, torch.Tensor], has_returned: bool
 ) -> tuple[dict[int, np.ndarray], dict[parts.Key, np.ndarray]]:
-    """Return the bits of a call's inputs, and those of its results and of the inputs it changed."""
+    """Return the bits of a call's inputs, and those of its results and of the inputs it changed.
+
+    An input counts as changed if the op writes it, or if it differs from its earlier copy and does
+    not share memory with one that the op writes.
+    """
     tensors, before, written = call.arguments.tensors, call.before, call.written
     now = {index: bits_on_host(tensors[index]) for index in {*call.read, *written}}
     outputs: dict[parts.Key, np.ndarray] = {n: bits_on_host(x) for n, x in returned.items()}
@@ -221,7 +234,7 @@ def _parts_to_store(
         inputs, outputs = whole = _whole_tensors(call, returned, has_returned)
     elif call.changeable:
         raise NotCapturableError(TOO_LARGE_TO_COPY)
-    else:  # only the part is copied, and so no peak is looked for
+    else:  # only the part is copied to the host, so the largest values cannot be looked for
         inputs, outputs, whole = dict.fromkeys(call.read), dict.fromkeys(returned), ({}, {})
     dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
     chosen = _chosen_positions(cuts, whole[1], whole[0], dtypes)
@@ -300,7 +313,7 @@ def store(
         "key": files.store_call(description),
         "results": "" if results is None else files.store_results(outputs | sums),
         "is_part": bool(plan.cuts) and not plan.sums,
-        "shared": [
+        "shared": [  # the results that lie in an input's memory
             name
             for name, result in returned.items()
             if operator and result.numel() and any(_shares_storage(result, x) for x in tensors)
