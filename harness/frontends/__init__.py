@@ -1,6 +1,10 @@
 """The front ends, each of which turns one way of describing an op into a spec with signatures.
 
-A spec holds an op's reference and how to judge it. A signature describes a family of its calls.
-`builtin` has the ops that `ops` ships, `user` has `harness.Op`, and `aten` has aten's operators.
-`rows` holds what the first two share: ops that take tensors of any rank.
+builtin    the ops that `ops` ships
+user       `harness.Op`
+rows       what those two share for ops that take tensors of any rank
+aten       aten's operators
+problems   the problems of benchmarks such as KernelBench
+tracer     the code that runs inside a user's program, and stores a sample of its calls
+captured   those stored calls, and the call of `assert_matches`
 """

@@ -1,7 +1,6 @@
 """Finding the spec of an op by its name: built in, in the user's files, or an aten operator.
 
-A spec holds an op's PyTorch reference, the inputs that it takes, and how to judge its results. A
-"problem" here is a task from a benchmark suite, such as KernelBench.
+A "problem" here is a task from a benchmark suite, such as KernelBench.
 """
 
 import contextlib
@@ -86,7 +85,7 @@ def _specs_of_file(file: str, name: str) -> list[Spec]:
     A Python file is imported as the module `name`. If that needs a GPU and there is none, it is
     imported again with a fake GPU.
     """
-    if problem_files.is_described_problem(Path(file)):
+    if problem_files.is_described_problem(Path(file)):  # a folder, JSON or YAML, and not Python
         device = adapters.adapter_for(adapters.detect()).device
         files = problem_files.problem_files(Path(file))
         return [ProblemOp(problem_files.read_problem(each), device) for each in files]
@@ -111,7 +110,7 @@ def _import_file(file: str, name: str) -> ModuleType:
     if not Path(file).is_file() or import_spec is None or import_spec.loader is None:
         raise HarnessError(f"--spec {file}: no such Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(import_spec)
-    # What it prints is no part of the command's answer.
+    # What the file prints must not mix with the command's own output.
     with reproducibly(), contextlib.redirect_stdout(sys.stderr):
         import_spec.loader.exec_module(module)
     return module

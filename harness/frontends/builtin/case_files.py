@@ -20,7 +20,11 @@ _FLAGS = ("keepdim", "half_to_float")
 
 
 def row_of(traced: Mapping[str, Any]) -> dict[str, str] | None:
-    """Return the row for a call that the tracer has logged, or None if no row can describe it."""
+    """Return the row for a call that the tracer has logged, or None if no row can describe it.
+
+    `traced` has the overload's name under "op", and the arguments under "named", with a dict for
+    each tensor.
+    """
     arguments = traced["named"]
     tensors = [value for value in arguments.values() if isinstance(value, dict)]
     shape = tensors[0]["shape"]
@@ -37,7 +41,7 @@ def row_of(traced: Mapping[str, Any]) -> dict[str, str] | None:
     if any(overlaps(tensor["shape"], tensor["strides"]) for tensor in tensors):
         return None
     dim = arguments.get("dim", "")
-    dims = (dim or range(len(shape))) if isinstance(dim, list) else [dim]
+    dims = (dim or range(len(shape))) if isinstance(dim, list) else [dim]  # [] means every dim
     return row | {
         "op": BY_OVERLOAD[traced["op"]],
         "shape": cells.joined(shape) if shape else "scalar",

@@ -24,7 +24,8 @@ class Exponential(BuiltInOp):
         Choice("lambd", (None, 1.0, 0.5, 3.0, 0.01, 100.0, 2), is_option=True),
         Choice("generator", (None, True), is_option=True),
     )
-    overwrites_input = raises_version = True
+    overwrites_input = True
+    raises_version = True  # it must increment the tensor's version counter, as an in-place op does
     needs_whole_rows = False
 
     def reference(
@@ -38,7 +39,7 @@ class Exponential(BuiltInOp):
         return super().argument(case, choice)
 
     def oracle(self, prepared: PreparedCase, tolerance: Tolerance) -> Oracle:
-        """Return the judge of one call, which tests the draws statistically."""
+        """Return a statistical test of the call's draws."""
         distribution = ExponentialDistribution(float(prepared.case.arg("lambd", 1.0)))
         return KnownDistributionOracle(distribution, prepared.case, max_calls=2)
 
@@ -53,7 +54,7 @@ class Exponential(BuiltInOp):
         # Rounded to the dtype, this rate is 0.4% off.
         yield self.case((2**24 + 3,), 0, "bfloat16").replace(lambd=2 + 2**-7)
         yield from (self.case((size + 1,)) for size in (2**19, 2**20))
-        for generator in (None, True):  # as `torch.seed()` gives
+        for generator in (None, True):  # a seed of 64 bits, as `torch.seed()` gives
             yield self.case((300,)).replace(seed=2**63 + 2**31, generator=generator)
         for size in (1, 2, 3, 5, 64, 255, 1024, 1025, 4097, 32768):
             yield self.case((size,))
@@ -68,6 +69,7 @@ class Exponential(BuiltInOp):
         yield from table.degenerate_cases(self)
         # A kernel that wrongly draws 0 three times in 10^8 does so about 30 times in this case.
         yield self.case((2**30 + 5,))
+        # These have offsets past 2^31 and 2^32.
         yield from (self.case((rows + 8, 4096), 0, "bfloat16") for rows in (2**19, 2**20))
         yield from (self.case((2**16,)).replace(scenario=how) for how in (STREAMS, OTHER_DEVICE))
         yield self.case((70001, 2))  # more rows than a grid may have

@@ -60,6 +60,7 @@ class LogSoftmaxBackward(BuiltInOp):
         )
 
     def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
+        """Return the distribution that the case gives to `grad_output`, or to the logits."""
         pair = _DISTRIBUTIONS.get(case.values, (case.values, case.values))
         return pair[list(self.tensors).index(tensor.name)]
 

@@ -47,7 +47,9 @@ class LogSumExp(BuiltInOp):
     def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
         """Return the error allowed in the gradient, beyond one ulp.
 
-        It covers aten's `grad * exp(x - output)`, which rounds both of its steps.
+        It covers aten's `grad * exp(x - output)`, which rounds both of its steps. In half
+        precision, `exp` also turns the rounding of `output` and of `x - output` into a relative
+        error.
         """
         x, dims = backward.inputs[0], self.row_dims(case)
         output = backward.output.reshape([1 if d in dims else n for d, n in enumerate(case.shape)])

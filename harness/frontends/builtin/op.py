@@ -1,7 +1,7 @@
 """What the built-in ops share: how their arguments are passed, and the parts of their bounds.
 
 A bound is the error that each element of a result may have: one ulp, plus a `slack` that each op
-derives. An oracle judges results against it. A row is the set of elements that the op reduces over.
+derives. A row is the set of elements that the op reduces over.
 """
 
 import itertools
@@ -79,7 +79,10 @@ class BuiltInOp(RowInputs, Spec):
     # Its inputs.
 
     def choices(self, rank: int) -> Sequence[Choice]:
-        """Return the op's non-tensor arguments, each with the values to try at this rank."""
+        """Return the op's non-tensor arguments, each with the values to try at this rank.
+
+        `dim` takes each dim, counted from either end, and each set of dims if the op takes several.
+        """
         if "dim" not in self.positional:
             return self.options
         span = max(rank, 1)
@@ -104,7 +107,8 @@ class BuiltInOp(RowInputs, Spec):
         return Call.of([*args, *(kwargs.pop(n) for n in self.positional if n in kwargs)], kwargs)
 
     def with_keywords(self, case: Case, keywords: Mapping[str, Any]) -> Case:
-        # `dtype` is a keyword of `harness.judge` itself.
+        """Return the case with the arguments that were passed to `harness.judge` as keywords."""
+        # `dtype` is a keyword of `harness.judge` itself, so the op's own is called `out_dtype`.
         names = (choice.name for choice in self.choices(len(case.shape)))
         known = {"out_dtype" if name == "dtype" else name: name for name in names}
         for keyword, value in keywords.items():
@@ -139,6 +143,7 @@ class BuiltInOp(RowInputs, Spec):
         return False
 
     def oracle_bytes(self, case: Case) -> int:
+        """Return the memory that the oracle needs. It judges a forward call a slice at a time."""
         piece = max(self.row_length(case) if self.needs_whole_rows else 0, PIECE)
         elements = case.numel if case.scenario == GRADIENT else min(piece, case.numel)
         return _ORACLE_BYTES_PER_ELEMENT * elements
@@ -172,7 +177,7 @@ class BuiltInOp(RowInputs, Spec):
         return Backward(inputs, output.detach(), given, gradients)
 
     def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
-        """Return how far the gradient of the input at this index may be off.
+        """Return how far the gradient of the input at this index may be off, as for log_softmax.
 
         `backward.inputs` are in the dtype of the case, and its other tensors in float64.
         """

@@ -2,6 +2,7 @@
 
 The bound is the error that an element may have: one ulp, plus the op's `slack`. A `Piece` holds the
 right values and the bounds for one slice of the results. `prepared.values` are the input tensors.
+`tolerance.scale` is the factor by which the user has widened the bounds, and is usually 1.
 """
 
 import dataclasses
@@ -48,7 +49,7 @@ class RowOracle(ValueOracle):
         for input_slices in whole_rows(case.shape, dims):
             bound = spec.expect(case, *(tensor[input_slices] for tensor in self._prepared.values))
             allowed = allowance(bound.values, bound.slack, result_type.dtype) * self._scale
-            if bound.exact is not None and self._scale <= 1:
+            if bound.exact is not None and self._scale <= 1:  # those elements do not get the ulp
                 allowed = torch.where(bound.exact, bound.slack, allowed)
             result_slices = tuple(
                 each for dim, each in enumerate(input_slices) if dim not in reduced_away
@@ -60,7 +61,8 @@ class RowOracle(ValueOracle):
             values, allowed = (
                 t.expand_as(bound.values).reshape(shape) for t in (bound.values, allowed)
             )
-            columns, bias_limit = () if reduced_away else dims, _MAX_BIAS * self._scale
+            columns = () if reduced_away else dims  # the dims whose indices a message calls columns
+            bias_limit = _MAX_BIAS * self._scale
             yield Piece(
                 {RESULT: Expected(values, allowed, result_slices, columns, bias_limit=bias_limit)}
             )

@@ -19,7 +19,7 @@ _CASTS = (None, None, None, "float32", "float64", "float16", "bfloat16", "int64"
 _EXTREME = ("swing", "overflow", "underflow")  # input distributions with huge or tiny factors
 _DRIFTING = "drifting"  # factors so near 1 that their products round down more often than up
 # The errors of n unbiased roundings are taken to add up to at most this times eps * sqrt(n).
-_DRIFT_LIMIT = 4
+_RANDOM_WALK_LIMIT = 4
 
 
 class ProdDim(BuiltInOp):
@@ -41,7 +41,11 @@ class ProdDim(BuiltInOp):
         return case.arg("dtype", case.dtype if case.dtype in FLOATS else "int64")
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
-        """Return the exact product of some whole rows, and the error allowed in each."""
+        """Return the exact product of some whole rows, and the error allowed in each.
+
+        An integer product must be exact, and wraps on overflow. A float product may have half an
+        eps of error for each factor that is not a power of two.
+        """
         dtype, dims, x = getattr(torch, self.result_dtype(case)), self.row_dims(case), inputs[0]
         if len(dims) != 1:
             x, dims = x.reshape(-1), (0,)
@@ -58,8 +62,8 @@ class ProdDim(BuiltInOp):
         inexact_factors = torch.stack([row_sums(m > 0.5, dims) for m in mantissas]).sum(0).double()
         acc = accumulator(dtype)
         roundings = inexact_factors / 2
-        if self.follows_reference(case):  # the worst case would allow any result
-            roundings = roundings.minimum(_DRIFT_LIMIT * inexact_factors.sqrt())
+        if case.values == _DRIFTING:  # with so many factors, the worst case would allow any result
+            roundings = roundings.minimum(_RANDOM_WALK_LIMIT * inexact_factors.sqrt())
         slack = roundings * acc.eps * finite(exact_values).abs() + acc.tiny
         return Bound(
             exact_values,
@@ -88,9 +92,11 @@ class ProdDim(BuiltInOp):
         return ("powers_of_two",) if to_float else ("odd", "small", "powers_of_two")
 
     def is_valid(self, case: Case) -> bool:
+        """Return whether the case's input distribution suits its dtypes and its layout."""
         if not super().is_valid(case):
             return False
-        # A factor that is repeated along the row could overflow in one order and not in another.
+        # A stride of 0 repeats a factor along the row, which could then overflow in one order of
+        # multiplication and not in another.
         strides = place(case.shape, case.layout(0)).strides
         repeats = math.prod(case.shape[dim] for dim in self.row_dims(case) if not strides[dim])
         if self.result_dtype(case) in FLOATS and repeats > (1 if case.values in _EXTREME else 3):
@@ -116,7 +122,7 @@ class ProdDim(BuiltInOp):
                 case.with_args(dtype=dtype) for case in table.kernel_path_cases(self, source)
             )
         yield from (self.case(shape, 0, "int8") for shape in ((), (0, 3), (2,)))
-        if self.positional:
+        if self.positional:  # `prod_dim` takes `dim` and `keepdim`, and `prod` does not
             yield from (case.replace(keepdim=True) for case in table.kernel_path_cases(self))
             for sizes, dim in (((3, 5, 7), 1), ((3, 5, 7), -1), ((7,), 0), ((), 0), ((0, 3), 0)):
                 yield self.case(sizes, dim).replace(keepdim=True)

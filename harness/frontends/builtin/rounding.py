@@ -32,7 +32,11 @@ def row_sums(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
 
 
 def sum_error(terms: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> torch.Tensor:
-    """Return how far a correct sum of each row of `terms` may be off, whatever its order."""
+    """Return how far a correct sum of each row of `terms` may be off, whatever its order.
+
+    That is the error of roundings that add up like a random walk, plus twice the measured error of
+    a serial sum, which adds one term at a time. `acc` describes the accumulator's dtype.
+    """
     terms = finite(terms)
     length = math.prod(terms.shape[dim] for dim in dims)
     abs_sum = row_sums(terms.abs(), dims)
@@ -58,7 +62,8 @@ def gradient_error(
     length, magnitudes = math.prod(x.shape[dim] for dim in dims), finite(x.double()).abs()
     accumulation_error = (FIXED_ROUNDINGS + math.sqrt(length)) * accumulator(x.dtype).eps
     error = accumulation_error + roundings * torch.finfo(x.dtype).eps
-    # `exp` turns the rounding of a row's largest exponent into a relative error.
+    # `exp` turns the rounding of a row's largest exponent into a relative error. A half-precision
+    # input gets no such term, since it is computed in float32.
     row_max = (
         magnitudes.amax(tuple(dims), keepdim=True) if dims and x.itemsize > 2 else 0 * magnitudes
     )

@@ -19,7 +19,7 @@ DISTRIBUTIONS = (
 @dataclass(frozen=True)
 class SumOfExps:
     row_max: torch.Tensor  # each row's maximum; 0 where that is not finite
-    relative_error: torch.Tensor  # of a right sum of exp(x - row_max)
+    relative_error: torch.Tensor  # what a correct kernel may have in the sum of exp(x - row_max)
 
 
 def sum_of_exps(x: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> SumOfExps:

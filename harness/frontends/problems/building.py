@@ -22,8 +22,9 @@ from ...model.case import ORDER, Case
 from .draws import DrawTracker
 from .problem import Problem, Workload
 
-SIGNED = "both_signs"  # free tensors that have only one sign get both
-# The other values that a case may have, and how each is described. {} is the first free tensor.
+SIGNED = "both_signs"  # free tensors that have no negative value are moved to be centred on 0
+# What `case.values` may be besides `PLAIN`, which keeps the generator's values, and how a report
+# describes each. {} is the first free tensor.
 OTHER_VALUES = {
     "times_32": "with {} multiplied by 32",
     "over_256": "with {} divided by 256",
@@ -59,17 +60,18 @@ def build(
     case: Case,
     device: torch.device,
     most_elements: float,
-    watches: bool = True,
+    tracks_draws: bool = True,
 ) -> GeneratedInputs:
     """Return a case's arguments. Raises TooLargeError for a tensor of over `most_elements`.
 
-    Without `watches`, a generator of many small ops runs several times faster, but no size is
+    Without `tracks_draws`, a generator of many small ops runs several times faster, but no size is
     limited and no tensor is recognised as free or as a buffer.
     """
+    # `OnTheHost` redirects the generator's `device="cuda"` to the CPU or to the meta device.
     on_the_host = OnTheHost(device.type) if device in (CPU, META) else contextlib.nullcontext()
     draws = DrawTracker(device == META, most_elements)
-    watching = draws if watches else contextlib.nullcontext()
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), on_the_host, watching:
+    tracking = draws if tracks_draws else contextlib.nullcontext()
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), on_the_host, tracking:
         torch.manual_seed(case.seed)
         random.seed(case.seed)
         np.random.seed(case.seed % 2**32)

@@ -21,7 +21,7 @@ _KEPT_MODULES = 3  # the earlier modules that stay cached beside the newest
 
 @dataclass(frozen=True)
 class Constructor:
-    """The first argument of a call of a module's class: what the module is built with."""
+    """The arguments of an `nn.Module`'s `__init__`. They are passed ahead of its inputs."""
 
     args: Any
 
@@ -30,7 +30,7 @@ class Constructor:
 
 
 class ModuleCaller:
-    """Calls a module's class as a function whose first argument is a `Constructor`.
+    """Calls an `nn.Module`'s class as a function whose first argument is a `Constructor`.
 
     As in KernelBench, the reference and the solution get equal weights by being built from the
     same seed.
@@ -81,12 +81,15 @@ class Convention:
     builds_module: bool = False
 
     def takes_outputs(self, function: Callable[..., Any]) -> bool:
-        """Return whether a function expects output tensors to be passed after its inputs."""
+        """Return whether a function expects output tensors to be passed after its inputs.
+
+        It does if the format has outputs, and the function cannot be called with the inputs alone.
+        """
         try:
             inspect.signature(function).bind(*[None] * self.input_count)
         except TypeError:
             return bool(self.outputs)
-        except ValueError:
+        except ValueError:  # a function in C may have no signature
             pass
         return False
 

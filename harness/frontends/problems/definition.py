@@ -27,8 +27,10 @@ from .convention import Convention
 from .problem import Problem, Workload, module_from
 
 _FUNCTIONS = {"min": min, "max": max, "len": len, "abs": abs, "all": all}
-_TOTAL = re.compile(r"(\w+) == (\w+)\[-1\]")  # as in `total_q == qo_indptr[-1].item()`
-# Where no constraint says so, the first dim of these inputs is still what the offsets divide.
+# A constraint that names the axis at which offsets end, as `total_q == qo_indptr[-1].item()` does.
+_TOTAL = re.compile(r"(\w+) == (\w+)\[-1\]")
+# Each of these inputs is split into sequences along its first dim by the offsets beside it, even if
+# no constraint says so.
 _USUAL_OFFSETS = {
     "q": "qo_indptr",
     "q_nope": "qo_indptr",
@@ -71,7 +73,9 @@ class Definition(Problem):
         }
         self._constraints = data.get("constraints") or []
         variable = [name for name, axis in axes.items() if axis["type"] == "var"]
-        for constraint in self._constraints:  # `len_indptr == batch_size + 1` gives one axis
+        # A constraint such as `len_indptr == batch_size + 1` makes a variable axis a formula, if
+        # every workload obeys it.
+        for constraint in self._constraints:
             name, _, formula = map(str.strip, constraint.partition("=="))
             if name in variable and formula and _names_in(formula) <= axes.keys() - {name}:
                 given = ({**self._constants, **w["axes"]} for w in source.workloads)
@@ -183,6 +187,9 @@ class Definition(Problem):
     def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
         """Return a workload's arguments: given scalars, and stored or generated tensors.
 
+        `workload.given` is the workload's JSON, which gives each input a "type". The definition's
+        own generator makes the inputs that are "custom", or that have no type.
+
         If `varies`, a norm's weight and bias are random, and not the usual ones and zeros.
         """
         axes, given = self._all_axes(workload.sizes), workload.given.get("inputs", {})
@@ -193,7 +200,7 @@ class Definition(Problem):
             is_custom = (n for n in generated if given.get(n, {}).get("type", "custom") == "custom")
             made |= {name: generated[name] for name in is_custom}
         has_own_sizes = workload.sizes.items() <= workload.given.get("axes", {}).items()
-        structure = values.Structure(axes, self._totals, device)
+        index_maker = values.IndexMaker(axes, self._totals, device)
         for name, tensor in self._inputs.items():
             how, shape = given.get(name, {}), self._shape(tensor, axes)
             if how.get("type") == "safetensors" and (file := self._file_of(how)):
@@ -202,7 +209,7 @@ class Definition(Problem):
                 with safe_open(file, "pt") as stored:
                     made[name] = stored.get_tensor(how["tensor_key"]).to(device)
             elif name not in made:
-                made[name] = values.generate(name, tensor, shape, structure, varies, how)
+                made[name] = values.generate(name, tensor, shape, index_maker, varies, how)
         if device.type != "meta" and (broken := self._broken_constraint({**axes, **made})):
             raise ValueError(f"the inputs break the constraint {broken}")
         return tuple(made[name] for name in self._inputs)
@@ -235,7 +242,11 @@ class Definition(Problem):
 
 
 def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: Mapping[str, Any]) -> bool:
-    """Apply a workload's atol and rtol, which a share of the elements may be allowed to miss."""
+    """Return whether enough of the elements are within a workload's atol and rtol.
+
+    A result is also rejected if an error is not finite or is over "max_error_cap", or if it is all
+    zeros and should not be.
+    """
     atol, rtol = tolerance.get("max_atol", 1e-2), tolerance.get("max_rtol", 1e-2)
     compared = wrong = worst = 0.0
     is_zero = should_be_zero = True
@@ -260,6 +271,5 @@ def _is_close(actual: torch.Tensor, expected: torch.Tensor, tolerance: Mapping[s
     if worst == math.inf or worst > tolerance.get("max_error_cap", math.inf):
         return False
     matched = 1 - wrong / max(compared, 1)
-    return (should_be_zero or not is_zero) and matched >= tolerance.get(
-        "required_matched_ratio", 0.99
-    )
+    required = tolerance.get("required_matched_ratio", 0.99)
+    return (should_be_zero or not is_zero) and matched >= required

@@ -33,7 +33,7 @@ def dtype_named(name: str) -> torch.dtype:
     return dtype
 
 
-class Structure:
+class IndexMaker:
     """Makes offsets and indices that agree with each other, where the workload stores none.
 
     Parameters:
@@ -74,27 +74,27 @@ def generate(
     name: str,
     tensor: Mapping[str, Any],
     shape: tuple[int, ...],
-    structure: Structure,
+    index_maker: IndexMaker,
     varies: bool,
-    how: Mapping[str, Any],
+    in_workload: Mapping[str, Any],
 ) -> Any:
     """Return the value of an input that is random, or whose workload gives no usable value.
 
     Parameters:
         tensor: The definition's entry for the input, with its dtype, shape and description.
         varies: Whether a norm's weight and bias are random, and not ones and zeros.
-        how: The workload's entry for the input, such as `{"type": "random"}`.
+        in_workload: The workload's entry for the input, such as `{"type": "random"}`.
     """
-    dtype, device = dtype_named(tensor["dtype"]), structure.device
+    dtype, device = dtype_named(tensor["dtype"]), index_maker.device
     description = (tensor.get("description") or "").lower()
-    if tensor.get("shape") is None:
+    if tensor.get("shape") is None:  # a scalar; a float is taken for an eps or a softmax scale
         if not dtype.is_floating_point:
             return False if dtype == torch.bool else 0
-        return 1e-5 if "eps" in name else structure.axes.get("head_dim", 128) ** -0.5
+        return 1e-5 if "eps" in name else index_maker.axes.get("head_dim", 128) ** -0.5
     if dtype == torch.bool:
         return torch.rand(shape, device=device) < 0.5
     if not dtype.is_floating_point:
-        if (structured := structure.integers(name, shape)) is not None:
+        if (structured := index_maker.integers(name, shape)) is not None:
             if "low 16 bits = bfloat16" in description:  # each index is packed with its weight
                 weights = torch.rand(shape, device="cpu").bfloat16()
                 structured = structured << 16 | weights.view(torch.int16)
@@ -105,9 +105,9 @@ def generate(
     if tensor["dtype"].startswith("float4"):
         return torch.randint(0, 256, shape, dtype=torch.uint8, device=device).view(dtype)
     normal = torch.randn(shape, device=device)
-    if dtype.itemsize == 1:
+    if dtype.itemsize == 1:  # float8
         return normal.clamp(-2, 2).to(dtype)
-    if how.get("type") != "random" and name in ("probs", "top_p"):
+    if in_workload.get("type") != "random" and name in ("probs", "top_p"):
         return (normal.softmax(-1) if name == "probs" else normal.sigmoid()).to(dtype)
     return _floats(name, description, normal, dtype, varies).to(dtype)
 

@@ -16,7 +16,7 @@ from ...judging.oracles.trace import QuietMode
 
 _DRAWS = {"randn", "rand", "randn_like", "rand_like", "normal", "uniform"}
 _KEEP_A_DRAW = {"mul", "div", "_to_copy", "clone", "_unsafe_view"}  # ops that only scale or copy
-_MOST_STEPS_ON_META = 300
+_MAX_OPS_ON_META = 300
 _SCALABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -45,18 +45,18 @@ class DrawTracker(QuietMode):
     def __init__(self, on_meta: bool, most_elements: float) -> None:
         super().__init__()
         self._on_meta, self._most_elements = on_meta, most_elements
-        self._steps = 0
-        self._draw_of: dict[StorageWeakRef, object] = {}
-        self._used: set[object] = set()
+        self._ops_on_meta = 0
+        self._draw_of: dict[StorageWeakRef, object] = {}  # a bare object stands for each draw
+        self._used: set[object] = set()  # the draws from which another tensor was computed
         self._unwritten: set[StorageWeakRef] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run an op, and track which tensors hold random draws and which draws have been used."""
         kwargs = dict(kwargs or {})
-        self._steps += self._on_meta
-        if self._steps > _MOST_STEPS_ON_META:
+        self._ops_on_meta += self._on_meta
+        if self._ops_on_meta > _MAX_OPS_ON_META:
             raise NotImplementedError("a long loop is quicker with real tensors")
-        if "device" in kwargs:
+        if "device" in kwargs:  # it makes a new tensor, whose shape is its first list of integers
             kwargs["device"] = torch.device("meta") if self._on_meta else kwargs["device"]
             shapes = (x for x in args if type(x) is list and all(type(n) is int for n in x))
             if (elements := math.prod(next(shapes, ()))) > self._most_elements:

@@ -5,7 +5,8 @@ problem's own generator always makes its tensors.
 
 The generator is a benchmark problem's own code for making inputs. A workload is one call that the
 problem lists, an "axis" is one of its named sizes, and its domain is the inputs that a solution
-must handle. A "free" tensor is a random input that may be rescaled.
+must handle. A "free" tensor is a random input that may be rescaled. `case.values` says how those
+are changed, and with `PLAIN` they are not.
 """
 
 import contextlib
@@ -55,7 +56,7 @@ class ProblemInputs(OpInputs):
     def __init__(self, name: str, problem: Problem, device: torch.device) -> None:
         super().__init__(name, ())
         self.problem, self.device = problem, device
-        self.declared = problem.declared_tensors()
+        self.declared = problem.declared_tensors()  # empty if the problem states no shapes
         self._described: dict[Case, GeneratedInputs] = {}
         self.largest_or_zero = functools.cache(self._largest_tensor)
         self.dtypes = self.signatures[0].dtypes
@@ -85,16 +86,17 @@ class ProblemInputs(OpInputs):
             self._described[key] = dataclasses.replace(built, tensors=[])
         return self._described[key]
 
-    def built(self, case: Case, device: torch.device) -> GeneratedInputs:
+    def build_or_skip(self, case: Case, device: torch.device) -> GeneratedInputs:
         """Do as `build`, but end the case as not checked if the generator fails.
 
-        The generator is watched only if that is needed: to limit its sizes with no GPU, to rescale
-        its tensors, or to find its output buffers.
+        The generator's ops are tracked only if that is needed: to limit its sizes with no GPU, to
+        rescale its tensors, or to find its output buffers.
         """
         try:
             is_plain_on_a_gpu = self.device != CPU and device != META and case.values == PLAIN
             if is_plain_on_a_gpu and not self.described(self.workload_cases[0]).buffers:
-                return build(self.problem, self.workload(case), case, device, math.inf, False)
+                workload = self.workload(case)
+                return build(self.problem, workload, case, device, math.inf, tracks_draws=False)
             return self.build(case, device)
         except Exception as error:
             if is_out_of_memory(error):
@@ -106,7 +108,7 @@ class ProblemInputs(OpInputs):
         return self.described(case).call
 
     def make_tensors(self, case: Case, device: torch.device) -> list[torch.Tensor]:
-        return self.built(case, device).tensors
+        return self.build_or_skip(case, device).tensors
 
     # The signature.
 
@@ -172,7 +174,8 @@ class ProblemInputs(OpInputs):
         """Return the element count of the largest tensor, or 0 if the sizes are refused."""
         try:
             known = self.problem.largest_tensor(self.workload(case))
-        except Exception:  # with its own sizes, that only shows that the model needs real values
+        except Exception:
+            # A workload's own sizes are valid, so there the model merely needs real values.
             known = None
             if case.sizes not in (each.sizes for each in self.problem.workloads):
                 return 0
@@ -226,6 +229,7 @@ class ProblemInputs(OpInputs):
         )
 
     def is_in_domain(self, case: Case) -> bool:
+        """Return whether a solution must handle the case's sizes and the signs of its values."""
         return self.has_stated_sizes(case) and (
             case.values != SIGNED or self.problem.takes_any_sign
         )
@@ -269,9 +273,12 @@ class ProblemInputs(OpInputs):
     def further_cases(self) -> Iterator[Case]:
         """Yield variants of a small workload: with other values, and with one axis changed.
 
-        The first choice for an axis is a slightly larger, odd size, which leaves a partial tile.
+        The first choice for an axis is a slightly larger, odd size, which leaves a partial tile. If
+        an axis cannot change alone, all the axes of equal size change with it. Sizes inside the
+        domain are preferred.
         """
         smallest = self.workload_cases[0]
+        # A size of 1 hides bugs, so the smallest workload without one is used, unless it is large.
         base = next(
             (case for case in self.workload_cases if min(case.shape, default=2) > 1), smallest
         )

@@ -27,7 +27,10 @@ _META = torch.device("meta")
 
 
 def _size_nodes(tree: ast.Module) -> Iterator[tuple[str, int, Any, Any]]:
-    """Yield each size's name and value, with the container and the key that hold its node."""
+    """Yield each size as `(name, value, holder, key)`, where `holder[key]` is its AST node.
+
+    `M, N = 64, 128` gives the names M and N, and `shape = (64, 128)` gives shape_0 and shape_1.
+    """
 
     def walk(target: ast.expr, name: str, holder: Any, key: Any) -> Iterator[Any]:
         """Yield the name, value and AST position of each constant size in an assignment."""
@@ -67,11 +70,13 @@ class KernelBenchProblem(Problem):
 
     def __init__(self, source: ProblemSource) -> None:
         super().__init__(source)
-        self._own = sizes_written_in(source.reference)
-        self.workloads = [Workload(self._own)]
-        self.axes = [Size(name, value, takes_zero=False) for name, value in self._own.items()]
+        self._written_sizes = sizes_written_in(source.reference)
+        self.workloads = [Workload(self._written_sizes)]
+        self.axes = [
+            Size(name, value, takes_zero=False) for name, value in self._written_sizes.items()
+        ]
         self._modules = functools.lru_cache(maxsize=64)(self._load)
-        module = self.module_at(self._own)
+        module = self.module_at(self._written_sizes)
         for name in ("Model", "get_inputs"):
             if not callable(getattr(module, name, None)):
                 raise HarnessError(f"it defines no `{name}`")
@@ -87,7 +92,10 @@ class KernelBenchProblem(Problem):
 
     def _load(self, sizes: tuple[tuple[str, int], ...]) -> Any:
         """Run the problem's source with these sizes in place of its own, and return the module."""
-        tree, changed = ast.parse(self.source.reference), dict(set(sizes) - set(self._own.items()))
+        tree, changed = (
+            ast.parse(self.source.reference),
+            dict(set(sizes) - set(self._written_sizes.items())),
+        )
         for name, _, holder, key in list(_size_nodes(tree)):
             if name in changed:
                 holder[key] = ast.copy_location(ast.Constant(changed[name]), holder[key])

@@ -1,8 +1,4 @@
-"""A benchmark problem, such as one of KernelBench, as an op that the harness can check.
-
-A call's contract is what the reference does apart from values: the shape and dtype of each result,
-and the arguments that it changes. An oracle judges the values.
-"""
+"""A benchmark problem, such as one of KernelBench, as an op that the harness can check."""
 
 import contextlib
 import dataclasses
@@ -53,7 +49,7 @@ class PreparedProblemCase(PreparedCase):
 
     @functools.cached_property
     def built(self) -> GeneratedInputs:
-        return self.spec.inputs.built(self.case, self.adapter.device)
+        return self.spec.inputs.build_or_skip(self.case, self.adapter.device)
 
     @functools.cached_property
     def call(self) -> Call:
@@ -71,13 +67,16 @@ class PreparedProblemCase(PreparedCase):
     def _observed(self) -> tuple[Contract, Any, bool]:
         """Return the contract, what the reference returns, and whether it draws random numbers."""
         tensors, generator = self.tensors(self.adapter.device), self.adapter.default_generator()
-        with contextlib.suppress(Exception):  # a module draws its weights first, or raises below
+        # Building a module and finding the buffers both use random numbers, so they come first and
+        # do not count as the reference's. An error in building is raised again by `observe`.
+        with contextlib.suppress(Exception):
             ready_call(self.spec.problem.function, self.call.bind(tensors)[0])
-        self.spec.buffers  # noqa: B018 - finding them runs the generator, which seeds the GPU anew
+        self.spec.buffers  # noqa: B018 - a cached property
         before = generator.manual_seed(self.case.seed).get_state()
         began = time.thread_time()
         contract, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
         self.reference_s = time.thread_time() - began
+        # If the reference returns an argument that it changed, a solution may do so but need not.
         contract = dataclasses.replace(
             contract,
             effects=Effects(
@@ -196,7 +195,7 @@ class ProblemOp(Op):
         return call
 
     def inferred(self, limits: Any = None) -> Any:
-        """Record the caveats that reports must show, such as that sizes were reduced.
+        """Add to the signature the caveats that reports must show, such as that sizes were reduced.
 
         Other ops infer their inputs here. A problem states its own, so this returns None.
         """

@@ -2,7 +2,7 @@
 
 A problem is a benchmark exercise, such as one of KernelBench: a reference, a generator of inputs,
 and a grader for solutions. An "axis" is one of its named sizes, and its domain is the inputs that a
-solution must handle. A spec is an op as the rest of the harness sees it.
+solution must handle.
 """
 
 import abc

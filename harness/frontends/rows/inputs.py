@@ -1,7 +1,7 @@
 """The inputs of an op over rows: a signature for each rank, and hand-picked extra cases.
 
-A row is the set of elements that the op reduces over. A signature describes a family of calls, and
-a case is one call. The plainest choice is the default one, which a failing case shrinks towards.
+A row is the set of elements that the op reduces over. The plainest choice is the default one, which
+a failing case shrinks towards. `case.values` is the name of a case's input distribution.
 """
 
 import functools
@@ -112,7 +112,10 @@ class RowInputs(OpInputs):
         return self.suited_distributions(case)[1:]
 
     def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
-        """Return the case's distribution for the first tensor, and plain values for the others."""
+        """Return the case's distribution for the first tensor, and "normal" for the others.
+
+        Every tensor gets "whole", whose small integers make all sums exact.
+        """
         is_first = tensor.name == next(iter(self.tensors))
         return case.values if is_first or case.values == "whole" else "normal"
 
@@ -120,7 +123,10 @@ class RowInputs(OpInputs):
         return "" if self.overwrites_input else self.distribution_of(case, tensor)
 
     def with_dtype(self, case: Case, dtype: str) -> Case:
-        """Return the case in another dtype, with other values if its own do not suit that."""
+        """Return the case in another dtype, with another distribution if its own does not suit it.
+
+        A distribution that only a hand-picked case uses is kept from one float dtype to another.
+        """
         converted = case.replace(dtype=dtype)
         suited = self.suited_distributions(converted)
         has_unlisted_values = case.values not in self.distributions and case.dtype in FLOATS

@@ -1,7 +1,7 @@
 """The signature of an op over rows at one rank. Its cases hold a plain shape, such as `3x5x7`.
 
-A signature describes a family of an op's calls, and a case is one of them. A row is the set of
-elements that the op reduces over. A `Choice` is an argument with several values to try.
+A row is the set of elements that the op reduces over. A `Choice` is an argument with several values
+to try.
 """
 
 import math
@@ -80,7 +80,10 @@ class RowSignature(Signature):
         return sorted({dim % rank for dim in dims})
 
     def admits(self, case: Case) -> bool:
-        """Return whether the case fits. A dtype or a dim that the op must refuse does fit."""
+        """Return whether the case has a shape with no named sizes, and gives every argument.
+
+        A dtype or a dim that the op must refuse is admitted, so that the refusal is tested.
+        """
         has_rows = bool(case.shape) or not self.along_last_dim
         return has_rows and not case.names and self.gives_every_argument(case)
 

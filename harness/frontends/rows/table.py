@@ -22,8 +22,8 @@ _QUICK_SHAPES = {(4, 4097), (4, 32769), (3, 66000), (4200, 3), (70000, 3), (1638
 _KERNEL_PATHS = (
     ((6, 1), 1),  # nothing to reduce
     ((4, 256), -1),  # whole tiles, which need no mask
-    ((2, 3000), 1),  # one program a row
-    ((3, 66000), -1),  # a loop, or a split
+    ((2, 3000), 1),  # one program for each row
+    ((3, 66000), -1),  # a loop over the row, or several programs that share it
     ((3, 5, 70), -2),  # a short outer dim
     ((4200, 3), 0),  # a long one
 )
@@ -67,7 +67,7 @@ def _distribution_cases(op: "RowInputs") -> Iterator[Case]:
 
 
 def _row_length_cases(op: "RowInputs") -> Iterator[Case]:
-    """Yield row lengths that show dropped ends, oversized tiles and narrow partial results."""
+    """Yield row lengths that show a dropped tail, too large a tile or too narrow an accumulator."""
     # The op's second distribution is one in which a single dropped element changes the result.
     revealing = op.distributions[min(1, len(op.distributions) - 1)]
     for length in (1, 2, 3, 16, 33, 64, 127, 256, 513, 1024, 2047, 4096, 4097, 8193, 16384, 32769):
@@ -120,10 +120,11 @@ def layout_cases(op: "RowInputs") -> Iterator[Case]:
         yield op.case((6, 32)).replace(layouts=layouts)  # one tensor's strides used for the other
     yield op.case((9,)).replace(layouts=("stepped",) * count)
     yield op.case((4, 1024)).with_layout(0, STRIDES + "1088:1")  # the gap keeps rows aligned
-    if not op.overwrites_input:  # its storage has no gap, and yet it is not dense
+    # In `WINDOWS` the rows overlap, so the storage has no gap and yet the tensor is not dense.
+    if not op.overwrites_input:
         yield from (op.case((6, 3), dim).replace(layouts=[WINDOWS]) for dim in (0, 1))
-    # Dense rows that are not evenly spaced, as in `logits[:, :-1]` and attention heads; and the
-    # gradient of a sum, which is one element.
+    # The first two strides give dense rows that are not evenly spaced, as in `logits[:, :-1]` and
+    # in attention heads. The third is one expanded element, as the gradient of a sum is.
     cube = op.case((3, 5, 7))
     for index, shape_name in enumerate(op.tensors.values()):
         for strides in ("42:7:1", "7:21:1", "0:0:0") if shape_name == "full" else ():
@@ -144,6 +145,7 @@ def gradient_cases(op: "RowInputs") -> Iterator[Case]:
     """Yield each dtype and each kind of row, with masked rows, and with zeros in a product."""
     for dtype in (dtype for dtype in FLOATS if dtype in op.dtypes):
         yield from (op.case(shape, dim, dtype) for shape, dim in (((5, 37), 1), ((3, 5, 7), 1)))
+    # An op that lists "zero_factor", with one zero in a row, also gets "zero_factors", with more.
     for distribution in ("masked", "masked_rows", "zero_factor", "zero_factors"):
         for shape, dim in (((5, 37), 1), ((1, 4), 1), ((4200, 3), 0), ((3, 70001), 1)):
             if (
