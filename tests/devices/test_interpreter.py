@@ -171,6 +171,25 @@ def test_libdevice_refuses_half_precision_as_on_a_gpu(tmp_path):
     assert all(outcome.faults[0].actual.startswith("CompilationError") for outcome in halves)
 
 
+FUSED = """
+import torch, triton, triton.language as tl
+from triton.language.extra import libdevice
+@triton.jit
+def rounding_error_of_square(ptr):
+    x = tl.load(ptr)
+    tl.store(ptr, libdevice.fma(x, x, -(x * x)))
+def prod(x):
+    rounding_error_of_square[(1,)](error := torch.tensor([1 + 2**-13]))
+    return x.prod() * (error.item() / 2**-26)
+"""
+
+
+def test_the_fma_of_libdevice_rounds_once(tmp_path):
+    (path := tmp_path / "fused.py").write_text(FUSED)
+    (outcome,) = outcomes(path, [load_specs()["prod"].case((4,))])
+    assert outcome.status == "pass"
+
+
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "float64"])
 def test_large_tiles_are_loaded_and_stored_as_triton_does(dtype, monkeypatch):
     builder = interpreter.InterpreterBuilder

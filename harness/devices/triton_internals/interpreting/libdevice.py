@@ -14,7 +14,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from .errors import NeedsGpuError
 from .kernel_trace import KernelTrace
-from .numerics import block_of, flush_subnormals, saturating_cast, to_bfloat16, widen
+from .numerics import block_of, flush_subnormals, saturating_cast, to_bfloat16, unrounded_fma, widen
 from .running_launch import RunningLaunch
 
 
@@ -47,7 +47,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
         "div_rn": np.divide,
         "rsqrt": lambda x: 1 / np.sqrt(flush_subnormals(x)),
     },
-    **{"exp10": lambda x: 10**x, "rcp_rn": np.reciprocal, "fma": lambda a, b, c: a * b + c},
+    **{"exp10": lambda x: 10**x, "rcp_rn": np.reciprocal, "fma": unrounded_fma},
     **{"erf": np.vectorize(math.erf), "signbit": np.signbit, "finitef": np.isfinite},
     **{name: getattr(np, name) for name in ("tan", "sinh", "cosh", "trunc", "fmod", "hypot")},
     **{name: getattr(np, name) for name in ("cbrt", "copysign", "ldexp", "nextafter")},

@@ -72,6 +72,11 @@ def saturating_cast(data: np.ndarray, to: Any) -> TensorHandle:
     return TensorHandle(clamped.astype(interpreter._get_np_dtype(to)), to)
 
 
+def unrounded_fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Return `a * b + c` in a wider dtype, so that the caller can round it only once."""
+    return a.astype(np.longdouble if c.dtype == np.float64 else np.float64) * b + c
+
+
 def _patch_bfloat16() -> None:
     """Compute bfloat16 in float32 and round. The interpreter would compute on its uint16 bits."""
     builder = InterpreterBuilder
@@ -98,7 +103,7 @@ def _patch_bfloat16() -> None:
         """Multiply and add with one rounding, as a fused multiply-add does."""
         dtype = operands[2].dtype.scalar
         a, b, c = (widen(operand).data for operand in operands)
-        exact = a.astype(np.longdouble if dtype == tl.float64 else np.float64) * b + c
+        exact = unrounded_fma(a, b, c)
         return (
             to_bfloat16(exact)
             if dtype == tl.bfloat16
