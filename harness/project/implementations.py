@@ -103,7 +103,7 @@ def source_hash(path: Path) -> str:
     suffixes = (*_SOURCE_SUFFIXES, ".json") if is_default else _SOURCE_SUFFIXES
     files = [path] if path.is_file() else [f for f in path.rglob("*") if f.suffix in suffixes]
     digest = hashlib.sha256()
-    for file in sorted(files):
+    for file in sorted(filter(Path.is_file, files)):  # an editor's lock may be a broken link
         content = file.read_bytes()
         if is_default and file.suffix == ".py":
             content = _without_prose(content)
@@ -254,7 +254,7 @@ def import_path(location: str, private: bool = False) -> ModuleType:
         if source.is_file():
             spec.loader.exec_module(module)
         else:  # a bare folder offers the functions of all its files
-            for file in sorted(top.glob("*.py")):
+            for file in sorted(top.glob("[!.]*.py")):
                 names = vars(importlib.import_module(f"{name}.{file.stem}"))
                 vars(module).update({k: v for k, v in names.items() if callable(v) or k.isupper()})
     parts = () if path == top else path.relative_to(top).with_name(path.stem).parts
