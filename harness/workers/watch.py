@@ -42,6 +42,13 @@ _PHASE_AFTER = {
 }
 
 
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # most real-time signals have no name
+        return f"signal {number}"
+
+
 class WorkerLostError(Exception):
     """The request ended the worker's process. The next request starts a new process.
 
@@ -166,7 +173,7 @@ class Watch:
         elif status >= 0:
             fault = Fault(Kind.CRASH, f"the process exits, with status {status}")
         else:
-            fault = Fault(Kind.CRASH, f"the process dies of {signal.Signals(-status).name}")
+            fault = Fault(Kind.CRASH, f"the process dies of {_signal_name(-status)}")
         outcome, reason = failed(fault.kind, fault.actual), f"in the reference, {fault.actual}"
         if self._phase is Phase.IMPLEMENTATION:
             # The memory may have been taken by another process, so a kill gets a second try.

@@ -21,9 +21,10 @@ from harness.runs.executing.checker import ask_verdict
 from harness.runs.executing.executor import Executor
 from harness.runs.planning.plan import Plan
 from harness.service.requests import Judge
+from harness.workers.events import Event
 from harness.workers.pool import Pool
 from harness.workers.setup import Setup
-from harness.workers.watch import WorkerLostError
+from harness.workers.watch import Watch, WorkerLostError
 from harness.workers.worker import Worker
 
 QUICK = ("--profile", "quick", "--dtype", "float32")
@@ -155,3 +156,9 @@ def test_a_build_that_outlasts_the_budget_is_no_fault_and_holds_up_nothing(proje
         slow, after = (pool.submit(ask_verdict, Judge("slow", c), 30).result() for c in cases)
     assert (slow.status, after.status) == ("not_checked", "pass")
     assert "still compiling after 1 s" in slow.reason
+
+
+def test_a_death_by_a_signal_with_no_name_is_a_crash():
+    number = signal.SIGRTMIN + 1
+    lost = Watch(psutil.Process(), timeout_s=1).death(-number, [Event.CALLING])
+    assert lost.outcome.faults == (Fault("crash", f"the process dies of signal {number}"),)
