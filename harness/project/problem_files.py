@@ -234,7 +234,7 @@ def _read_task(file: Path) -> ProblemSource:
     """Read a GPU MODE task.yml, with its reference and its helper modules."""
     try:
         task = validated(yaml.safe_load(text_of(file)), _Task, file)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # ValueError: a bad date
         raise HarnessError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     if task.multi_gpu:
         raise HarnessError(f"{file}: the task needs several GPUs, and only one is supported")

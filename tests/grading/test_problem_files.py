@@ -260,3 +260,10 @@ def test_a_definition_is_a_spec(project):
     assert [(fault["op"], fault["kind"]) for fault in answer["faults"]] == [
         ("biased_softmax", "non_finite")
     ]
+
+
+@pytest.mark.parametrize("text", ["deadline: 2025-02-30", "[" * 2000], ids=["date", "nesting"])
+def test_a_task_that_yaml_cannot_build_is_refused(tmp_path, text):
+    (task := tmp_path / "task.yml").write_text(text)
+    with pytest.raises(HarnessError, match="is not valid YAML"):
+        read_problem(task)
