@@ -12,6 +12,7 @@ import msgspec
 
 from ...model.kernels import CompiledCode, LaunchedKernel
 from .autotuning import watching_configs
+from .hooks import on_each_compiled_launch
 
 _INSTRUCTION = re.compile(r"^\s+(?:@!?%?\w+\s+)?([a-z][\w.:]*)([^;\n]*);", re.MULTILINE)
 _ACCESS = re.compile(r"(ld|st)\.global\S*?(?:\.v(\d))?\.[a-z](\d+)$")
@@ -37,7 +38,7 @@ def read_ptx(ptx: str) -> CompiledCode:
         if access := _ACCESS.match(name):
             width = int(access[2] or 1) * int(access[3]) // 8
             bytes_by_width[access[1]][width] += width
-        elif name.startswith(("cp.async.ca", "cp.async.cg")):  # a pipelined load
+        elif name.startswith(("cp.async.ca", "cp.async.cg")):  # a load into shared memory
             width = int(operands.split(",")[2], 0)
             bytes_by_width["ld"][width] += width
     names = {name for name, _ in instructions}
@@ -89,15 +90,9 @@ def _described(kernel: Any, grid: Any, autotune_config: str) -> LaunchedKernel:
 
 @contextlib.contextmanager
 def watching_compiled_launches() -> Iterator[list[LaunchedKernel]]:
-    """Yield a list that, after the block, has an entry for each Triton launch in it."""
-    compiled: Any = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
-    describe_launch = getattr(compiled, "launch_metadata", None)  # every launch calls it
+    """Yield a list that is filled after the block, with its Triton launches that had programs."""
     launches: list[tuple[Any, Any]] = []
     described: list[LaunchedKernel] = []
-
-    def watched(kernel: Any, grid: Any, *args: Any) -> Any:
-        launches.append((kernel, grid))
-        return describe_launch(kernel, grid, *args) if describe_launch else None
 
     def listen(_: Any) -> None:
         """Do nothing, but count as a launch hook.
@@ -106,17 +101,19 @@ def watching_compiled_launches() -> Iterator[list[LaunchedKernel]]:
         hook is set, and only then can its launches be seen.
         """
 
-    with watching_configs(0) as configs, contextlib.ExitStack() as undo:
-        if describe_launch:
-            compiled.launch_metadata = watched
-            undo.callback(setattr, compiled, "launch_metadata", describe_launch)
+    with (
+        watching_configs(forced=0) as configs,
+        on_each_compiled_launch(lambda kernel, grid: launches.append((kernel, grid))),
+        contextlib.ExitStack() as undo,
+    ):
         knobs = getattr(sys.modules.get("triton.knobs"), "runtime", None)
         if knobs and hasattr(hooks := knobs.launch_enter_hook, "add"):
             hooks.add(listen)
             undo.callback(hooks.remove, listen)
         yield described
     for kernel, grid in launches:
-        # One autotuner may have chosen several configs, for several calls.
+        # One autotuner may have chosen several configs, for several calls. This launch's is the
+        # one that agrees with most of its constants.
         settings = {f"{name}={value}" for name, value in _constants(kernel).items()}
         chosen = [text for use, text in configs.items() if use.kernel == kernel.name] or [""]
         config = max(chosen, key=lambda text: len(settings.intersection(text.split(", "))))

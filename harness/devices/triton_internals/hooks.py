@@ -60,7 +60,7 @@ def shorten_autotuning() -> None:
 
 
 def limit_autotuning(most: int) -> None:
-    """Make each autotuner stop after `most` configs that work, always in the same order."""
+    """Make each autotuner try its configs in a fixed order, and stop once `most` have worked."""
     tuner: Any = importlib.import_module("triton.runtime.autotuner").Autotuner
     prune, bench, worked = tuner.prune_configs, tuner._bench, collections.Counter[object]()
 
@@ -102,3 +102,22 @@ def watching_launches(on_launch: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         jit.KernelInterface.__getitem__ = with_grid
+
+
+@contextlib.contextmanager
+def on_each_compiled_launch(callback: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Call `callback(kernel, grid)` whenever the block launches a compiled Triton kernel."""
+    compiled: Any = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
+    if (launch_metadata := getattr(compiled, "launch_metadata", None)) is None:
+        yield
+        return
+
+    def watched(kernel: Any, grid: Any, *args: Any) -> Any:
+        callback(kernel, grid)
+        return launch_metadata(kernel, grid, *args)
+
+    compiled.launch_metadata = watched  # every launch calls it
+    try:
+        yield
+    finally:
+        compiled.launch_metadata = launch_metadata

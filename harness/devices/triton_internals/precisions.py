@@ -7,11 +7,11 @@ itself, in `interpreting/numerics.py`.
 import contextlib
 import functools
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from ...model.faults import HALF_ACCUMULATOR, TF32
+from .hooks import on_each_compiled_launch
 from .interpreting.scoped import Scoped
 
 _HALF = r"(?:\b|x)b?f16\b"
@@ -47,15 +47,9 @@ def precisions_in(ir: str) -> list[str]:
 @contextlib.contextmanager
 def watching_precisions(seen: set[str]) -> Iterator[None]:
     """Add to `seen` the lower precisions of the Triton kernels that the block launches."""
-    compiled: Any = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
-    describe_launch = getattr(compiled, "launch_metadata", None)  # every launch calls it
 
-    def watched(kernel: Any, *args: Any) -> Any:
+    def read_ir(kernel: Any, grid: Any) -> None:
         seen.update(precisions_in(kernel.asm.get("ttir", "")))
-        return describe_launch(kernel, *args) if describe_launch else None
 
-    with PrecisionLog(seen), contextlib.ExitStack() as undo:
-        if describe_launch:
-            compiled.launch_metadata = watched
-            undo.callback(setattr, compiled, "launch_metadata", describe_launch)
+    with PrecisionLog(seen), on_each_compiled_launch(read_ir):
         yield
