@@ -15,7 +15,7 @@ import torch
 
 from .vendors.adapters import Adapter, Gpu
 
-# After a failed capture, torch's allocators still hold a pointer to the graph.
+# These are kept alive, since after a failed capture torch's allocators still point to the graph.
 _FAILED_GRAPHS: list[Any] = []
 
 

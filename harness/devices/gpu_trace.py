@@ -43,6 +43,7 @@ def launches_in(events: Sequence[dict[str, Any]]) -> list[LaunchedKernel] | None
     device_events = sorted(
         (e for e in events if e.get("cat") in _DEVICE_WORK), key=lambda e: e["ts"]
     )
+    # A launch on the host and its work on the device have the same correlation id.
     seen = {event["args"].get("correlation") for event in device_events}
     for event in events:
         is_launch = event.get("cat") in ("cuda_runtime", "cuda_driver")

@@ -1,7 +1,4 @@
-"""Calling a reference in a child process, on inputs that it may crash or hang on.
-
-A reference is the PyTorch code that defines an op's correct result.
-"""
+"""Calling a reference in a child process, on inputs that it may crash or hang on."""
 
 import contextlib
 import ctypes
@@ -64,7 +61,7 @@ def isolated(
     Parameters:
         work: Calls the function that it is given, in the same order every time.
         reference: The function that may crash.
-        most_crashes: HarnessError is raised after this many.
+        max_crashes: HarnessError is raised after this many.
         limits: The time limits for one call and for all the work.
     """
     crashing_calls: set[int] = set()
@@ -104,7 +101,7 @@ def isolated(
         note_progress()
         with contextlib.suppress(_CrashError):
             return _in_a_child(numbered_work, check_limits)
-        if latest.number in crashing_calls:
+        if latest.number in crashing_calls:  # the crash came from no new call, so it would repeat
             break
         crashing_calls.add(latest.number)
     raise HarnessError("the reference ends its process when it is asked about other sizes")
@@ -129,8 +126,9 @@ def _in_a_child(work: Callable[[], T], check_limits: Callable[[], None]) -> T:
                     to_parent.send(HarnessError(str(error)))
             finally:
                 kill_descendants()
+                # The child ends by a signal, so that a plain exit can only be the reference's.
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                signal.raise_signal(signal.SIGTERM)  # an exit status is then the reference's own
+                signal.raise_signal(signal.SIGTERM)
     to_parent.close()
     os.close(parent_pipe)
     answer = []

@@ -44,7 +44,7 @@ def includes_a_compiler(processes: Iterable[psutil.Process]) -> bool:
 
 
 def _is_in_a_compiler(frame: FrameType | None) -> bool:
-    """Return whether the innermost frames of a stack belong to a library's compiler."""
+    """Return whether, going outwards from `frame`, a compiler's module comes before any script."""
     while frame:
         package, *modules = str(frame.f_globals.get("__name__")).split(".")
         is_script = not frame.f_globals.get("__package__") and not modules
@@ -58,7 +58,7 @@ def _is_in_a_compiler(frame: FrameType | None) -> bool:
 
 
 class CompilerDetector:
-    """Looks at this process now and then, and says whether it is compiling."""
+    """Says whether this process is compiling. Each call measures its CPU use since the last."""
 
     def __init__(self) -> None:
         self._wall_s, self._cpu_s = time.monotonic(), time.process_time()

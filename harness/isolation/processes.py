@@ -44,7 +44,8 @@ def kill_descendants(process: psutil.Process | None = None) -> None:
 def die_with_parent(lifeline: int, clean_up: Callable[[], None] = lambda: None) -> None:
     """End this process, its group and its descendants when the parent closes the pipe `lifeline`.
 
-    That happens however the parent ends, even by SIGKILL. This process must lead its own group.
+    The pipe closes however the parent ends, even by SIGKILL. `clean_up` runs just before the end.
+    This process must lead its own process group.
     """
 
     def wait() -> None:

@@ -1,10 +1,10 @@
 """A scratch home folder for users' code, so that a check leaves no trace in their tools.
 
-Libraries keep their autotuning results under the home folder, and production reads them. A check's
-trials are cut short, share the GPU with other workers or, in the interpreter, have invented times.
-So users' code gets a home of its own, in which no hidden file or folder of the real one exists,
-except for the caches of compilers and downloads. Visible files and folders are linked, so that
-`~/data` is still found.
+Libraries keep their autotuning results under the home folder, and production reads them. In a
+check, an autotuner's trials are cut short, share the GPU with other workers or, in the interpreter,
+have invented times. So users' code gets a home of its own, in which no hidden file or folder of the
+real one exists, except for the caches of compilers and downloads. Visible files and folders are
+linked, so that `~/data` is still found.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ _SHARED_IN_CACHE = ("torch", "huggingface", "flashinfer", "ccache", "comgr", "tv
 # A variable such as FLAGGEMS_CACHE_DIR is sent to the scratch home, unless it starts with one of
 # these.
 _SHARED_VARIABLES = ("TRITON_", "TORCHINDUCTOR_", "CUPY_", "DG_JIT_", "TILELANG_", "NUMBA_")
+# These variables are removed, since they would point outside the scratch home.
 _UNSET = ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME", "FLAGGEMS_DB_URL")
 
 

@@ -35,9 +35,10 @@ NEW_PROCESS = "new_process"  # the same bits in another process
 BATCH_INVARIANT = "batch_invariant"  # a row has the same bits in any batch
 ISOLATION = "isolation"  # NaN stays in its row
 CUDA_GRAPH = "cuda_graph"  # the call can be captured in a CUDA graph and replayed
-TRAINING = "training"
+TRAINING = "training"  # gradients stay right when they accumulate, or a backward pass is repeated
 LARGE_SIZES = "large_sizes"  # offsets and grids stay within their limits
-# The invariants that are faults only if the user promises them, each with its name as a promise.
+# Breaking one of these invariants is a fault only if the user's settings promise that it holds.
+# Each maps to the name by which the user promises it.
 PROMISES = {
     DETERMINISTIC: DETERMINISTIC,
     NEW_PROCESS: DETERMINISTIC,
@@ -59,11 +60,11 @@ class Case:
         args: The other arguments, sorted by name. A dtype is its name, and a list is a tuple.
         layouts: The layout of each tensor in turn. Those left out are contiguous.
         values: The input distribution, or `name:distribution` for one tensor alone.
-        scenario: How the call is made, if it is not a plain forward call.
-        example: The index of its signature, for an op with several examples.
+        scenario: How the call is made, such as `GRADIENT`. It is empty for a plain forward call.
+        example: The index of the example call that it follows, if the op's spec gives several.
         config: The number, from 1, of the config that each autotuner is made to use. 0 leaves the
             choice to the autotuner.
-        invariant: What is tested, if that is not the values of one call.
+        invariant: The property that it tests, such as `DETERMINISTIC`. If empty, it tests values.
     """
 
     op: str
@@ -122,7 +123,11 @@ class Case:
         return self.layouts[tensor_index] if tensor_index < len(self.layouts) else "contiguous"
 
     def replace(self, /, **changes: Any) -> "Case":
-        """Return a copy with other fields. A name that is not a field changes an argument."""
+        """Return a copy with other fields. A name that is not a field changes an argument.
+
+        Equal calls get equal cases: arguments that are None and trailing "contiguous" layouts are
+        dropped, and lists become tuples.
+        """
         fields = {name: changes.pop(name) for name in _FIELDS if name in changes}
         args = {**dict(fields.pop("args", self.args)), **changes}
         layouts = list(fields.pop("layouts", self.layouts))

@@ -1,11 +1,6 @@
 """The kinds of fault, the statuses of a case, and the `Outcome` that holds both.
 
 Code decides by these enums and never by a message, so a message can be reworded freely.
-
-A case is one input for an op, and a fault is one thing that is wrong with the call on it. The bound
-is the largest error that the harness allows an element of a result. The contract is what the
-reference does apart from its values: shapes, dtypes, views and exceptions. An invariant is a
-property beyond one call's values, such as determinism.
 """
 
 import contextlib
@@ -47,9 +42,9 @@ class Severity(TextEnum):
     """How much a finding matters, worst first. docs/reference/findings.md describes each."""
 
     CRITICAL = "critical"  # silently wrong, or touches other memory, on ordinary input
-    MAJOR = "major"  # does so only on an edge, or crashes on input that it should take
+    MAJOR = "major"  # does so only on unusual input, or crashes on input that it should take
     MINOR = "minor"  # breaks the contract harmlessly
-    INFO = "info"  # a little imprecise, or cleanly refuses input that it was never promised to take
+    INFO = "info"  # a little imprecise, or cleanly refuses input that it need not support
 
     @property
     def rank(self) -> int:
@@ -173,7 +168,8 @@ KINDS: dict[str, tuple[FaultClass, str]] = {
     Kind.REPORTED: (FaultClass.CRASH, "the tool that the run was imported from reports a failure"),
 }
 
-# A fault of these kinds quotes an error, whose `pattern` tells one cause from another.
+# A fault of these kinds quotes an error message, and not a numerical error. `Fault.pattern`, which
+# is that message without its numbers, tells one cause from another.
 KINDS_WITH_ERROR = (Kind.RAISED, Kind.LAUNCH_LIMIT, Kind.COMPILE_ERROR)
 IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")  # as values of `Fault.exception`
 GRADIENT_OF = "the gradient of "  # followed by an input's name, this names a backward pass's result
@@ -217,28 +213,28 @@ class Obstacle(TextEnum):
 
 
 class Flag(TextEnum):
-    """A remark on a verdict or a time. docs/reference/formats.md describes each."""
+    """A remark on a case's verdict, or on its measured time."""
 
     # On a pass. The first two mean that no value was compared.
     BOTH_RAISE = "both_raise"
     EMPTY = "empty"
     OTHER_ROUNDING = "other_rounding"  # outside the bound, but as good as the inputs allow
-    NO_WORSE = "no_worse_than_reference"
+    NO_WORSE = "no_worse_than_reference"  # outside the bound, but so is the reference's own result
     NOT_COMPILED = "not_compiled"  # with no GPU, the compiler's front end could not see a launch
     # On a case that tests an invariant.
-    PROMISED = "promised"
+    PROMISED = "promised"  # the user's settings say that the invariant holds
     DOES_NOT_HOLD = "does_not_hold"  # the invariant fails, but it was not promised
     BELOW_THE_LIMIT = "below_the_limit"  # no offset of a huge case was seen to pass 2^31
     # On a time.
-    BEATS_MEMORY = "beats_memory"
-    HIDDEN_WORK = "hidden_work"
-    CACHED = "cached_result"
-    SYNCHRONISES = "synchronises"
-    WARM_CACHE = "warm_cache"
-    # On an imported time.
-    NOT_CREDIBLE = "not_credible"
-    FAILING_KERNEL = "failing_kernel"
-    NO_TIME = "no_time"
+    BEATS_MEMORY = "beats_memory"  # it seems faster than the GPU's memory allows
+    HIDDEN_WORK = "hidden_work"  # the device kept working after the timing had ended
+    CACHED = "cached_result"  # the call did not notice new values at the same address
+    SYNCHRONISES = "synchronises"  # the call waits for the device, so its time includes the host's
+    WARM_CACHE = "warm_cache"  # the input could not be kept out of L2
+    # On a time that was imported from another tool's file.
+    NOT_CREDIBLE = "not_credible"  # the speedup or the bandwidth is impossibly high
+    FAILING_KERNEL = "failing_kernel"  # the same file says that the op fails
+    NO_TIME = "no_time"  # the row has no time
 
 
 NOTHING_COMPARED = frozenset({Flag.BOTH_RAISE, Flag.EMPTY})
@@ -250,10 +246,10 @@ class Place(msgspec.Struct, frozen=True):
     file: str
     line: int
     kernel: str  # empty for host code
-    why: str  # what points to this line
+    why: str  # the reason for blaming this line, as the user reads it
     source: str = ""  # the line's text
     certain: bool = True  # the line is stated as fact, and is not a guess
-    clue: str = ""  # `why` without its numbers; faults with the same clue have the same cause
+    clue: str = ""  # `why` without its numbers, for telling whether two faults share a cause
 
 
 class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
@@ -265,21 +261,21 @@ class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
     kind: Kind
     actual: str
     expected: str = ""
-    hint: str = ""  # what the pattern of the errors suggests about their cause
+    hint: str = ""  # a likely cause, in words
     known: bool = False  # the user has listed it as a known failure
     # The fields below are stored only where they apply.
     result: str | UnsetType = UNSET  # which result, where a call has several
     gradient_of: str | UnsetType = UNSET  # the input whose gradient that result is
     relative_error: float | UnsetType = UNSET  # the largest error, as a share of the result's RMS
     exception: str | UnsetType = UNSET  # the name of the type of the exception that was raised
-    deliberate: bool | UnsetType = UNSET  # it comes from the implementation's `raise` or `assert`
-    excused: bool | UnsetType = UNSET  # it refuses input that the user never showed or declared
-    pattern: str | UnsetType = UNSET  # the quoted error without its numbers and quoted names
+    deliberate: bool | UnsetType = UNSET  # the implementation has raised or asserted on purpose
+    excused: bool | UnsetType = UNSET  # it refuses input unlike any example or declaration
+    pattern: str | UnsetType = UNSET  # the error message without its numbers and quoted names
     launch: str | UnsetType = UNSET  # the launch that exceeds a limit of the vendor
     precision: str | UnsetType = UNSET  # an undeclared precision that would explain the error
     may_race: bool | UnsetType = UNSET  # a program reads what another writes in the same launch
     config: str | UnsetType = UNSET  # the autotune config of each autotuned kernel that ran
-    where: tuple[Place, ...] | UnsetType = UNSET  # its lines, if the check itself has seen them
+    where: tuple[Place, ...] | UnsetType = UNSET  # the faulty lines, if they are known already
     excess: float | UnsetType = UNSET  # an offset or a grid, as a multiple of its limit
 
     def replace(self, **changes: Any) -> "Fault":
@@ -311,7 +307,8 @@ class Outcome:
     of the bound.
 
     Faults of severity `info` do not make the status `fault`. A case that is only `imprecise` is a
-    pass, and a clean refusal of input that the user never showed is `unsupported`.
+    pass. A clean refusal is `unsupported` if neither the spec's examples nor the user's `supports`
+    settings have such input.
     """
 
     status: Status
@@ -337,7 +334,7 @@ class Outcome:
         return not NOTHING_COMPARED.isdisjoint(self.flags)
 
     def unfixed_faults(self, kind: str) -> list[Fault]:
-        """Return the faults that show that a fault of `kind` is not yet fixed.
+        """Return the faults that keep an attempt to fix a fault of `kind` from being a success.
 
         A partial fix can turn one kind into another, so every fault counts, except a breach of
         the contract or a loss of precision that is of another kind.
@@ -353,7 +350,8 @@ class Outcome:
 def outcome_of(faults: Iterable[Fault], **fields: Any) -> Outcome:
     """Return an outcome with the first fault of each kind. `fields` are further fields of it.
 
-    If the only fault is an imprecise result, the case passes.
+    If the only fault is an imprecise result, the case passes and keeps that fault as a remark.
+    Beside any other fault, an imprecise result is left out.
     """
     first_of_kind: dict[Kind, Fault] = {}
     for fault in faults:
@@ -392,7 +390,8 @@ def not_checked(reason: str, obstacle: Obstacle = Obstacle.HARNESS) -> CaseEnded
 def harness_work(task: str) -> Iterator[None]:
     """Wrap work that the harness does during a user's call, so the kernel is not blamed for it.
 
-    An exception inside ends the case as not checked, unless the device ran out of memory.
+    An exception inside ends the case as not checked, unless the device ran out of memory. `task`
+    completes the reason "the harness cannot ...", as "hold a stream" does.
     """
     try:
         yield

@@ -76,7 +76,10 @@ def is_refused_grid(error: BaseException) -> bool:
 
 
 def is_missing_backward(error: BaseException) -> bool:
-    """Return whether the message is the one that torch gives for an op with no backward pass."""
+    """Return whether the message is the one that torch gives for an op with no backward pass.
+
+    "Trying to backward through the graph a second time" begins alike, and is another error.
+    """
     message = str(error)
     return message.startswith(_NO_BACKWARD) and "a second time" not in message
 

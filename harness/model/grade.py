@@ -15,9 +15,9 @@ from .faults import TextEnum
 class Format(TextEnum):
     """The formats of problem files."""
 
-    DEFINITION = "definition"  # SOL-ExecBench and flashinfer-bench
-    GPU_MODE = "gpu_mode"
-    KERNELBENCH = "kernelbench"
+    DEFINITION = "definition"  # a JSON file of SOL-ExecBench or flashinfer-bench
+    GPU_MODE = "gpu_mode"  # a task.yml of GPU MODE
+    KERNELBENCH = "kernelbench"  # a Python file with `Model` and `get_inputs`
 
 
 class ProblemSource(msgspec.Struct, frozen=True):
@@ -26,7 +26,7 @@ class ProblemSource(msgspec.Struct, frozen=True):
     Attributes:
         path: The file that defines it.
         reference: The Python source that holds its reference.
-        reference_path: The file of that source, or `path` if it has none.
+        reference_path: The file of that source, or `path` if the source is inside that file.
         definition: The parsed JSON, for `Format.DEFINITION`.
         workloads: Its workloads, or its tests and benchmarks, as they were written.
         helpers: The source of the other modules that it and its solutions may import, by file name.
@@ -50,7 +50,8 @@ class SolutionSource(msgspec.Struct, frozen=True):
         files: The text of each file, by its path relative to the scratch folder.
         entry_file: The file to import.
         entry_point: The name in it to call. If empty, the format's usual names are tried.
-        takes_outputs: Whether its outputs are passed after its inputs. None: its parameters tell.
+        takes_outputs: Whether it is given tensors for its outputs, after its inputs. If None, this
+            is told from the entry point's parameters.
         problem: The name of the problem that it says it solves.
         unreadable: Why its file cannot be read, if so.
     """

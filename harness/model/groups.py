@@ -1,4 +1,4 @@
-"""The groups of an op's cases. A pass needs a compared case in each group that the op has.
+"""The groups of an op's cases. For the op to pass, each group needs a case that compared values.
 
 For example, the case `matmul/float16/M=67,K=131,N=5/transposed/normal` is in the groups "float16",
 "M above 64", "K above 64" and "strided inputs". The same groups decide the order in which cases
@@ -18,7 +18,7 @@ class SpecialValues(NamedTuple):
 
     name: str
     distributions: tuple[str, ...]
-    is_finite: bool = True
+    is_finite: bool = True  # false if the values include NaN or an infinity
     is_ordinary: bool = False  # a real model has such values all the time
 
 
@@ -93,7 +93,11 @@ def groups_of(cases: Sequence[Case]) -> list[list[Group]]:
 
 
 def _groups_of_case(case: Case) -> list[Group]:
-    """Return the coverage groups that a case belongs to, such as its dtype or strided inputs."""
+    """Return the groups that a case belongs to, such as its dtype or strided inputs.
+
+    A case of the backward pass is only in "gradients". A call that is made in any other special way
+    (its `scenario`, such as on side streams) is in no group.
+    """
     if case.scenario:
         return [Group("gradients")] if case.scenario == GRADIENT else []
     dims = case.names or (*["an outer dim"] * (len(case.shape) - 1), "the last dim")

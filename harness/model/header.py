@@ -1,8 +1,4 @@
-"""`run.json`: what is known of a run as a whole. docs/reference/formats.md describes each field.
-
-A run is the stored results of one command. A case is one input for an op, and a fault is one thing
-that is wrong with the call on it.
-"""
+"""`run.json`: what is known of a run as a whole. See docs/reference/formats.md for the fields."""
 
 from typing import Any
 
@@ -41,7 +37,7 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
     ordinary_input: bool = False  # whether it shows on input with nothing unusual about it
     relative_error: float | None = None  # the largest error, as a share of the result's RMS
     size: str = ""  # that error in words, as in "12% of the result's RMS"
-    meaning: str = ""  # of the kind
+    meaning: str = ""  # what its `kind` means, in words
     call: str = ""  # the smallest call, as Python
     case_id: str = ""
     case: dict[str, Any] = {}  # as `Case.to_json`
@@ -57,10 +53,10 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True, rename=JSON_KEYS):
     dtypes: tuple[str, ...] = ()  # of the failing cases
     cases: int = 1  # how many fail for this cause
     cause: str = ""  # a short label, which findings in other ops share
-    also: tuple[Kind, ...] = ()  # other kinds of fault that its line gives
+    also: tuple[Kind, ...] = ()  # other kinds of fault that are traced to the same line
     where: tuple[Place, ...] = ()  # the likeliest first
     where_note: str = ""  # why `where` is empty
-    repro: str  # relative to the run's folder; empty if the run ended before it was written
+    repro: str  # the script's path in the run's folder; empty if the run ended too early
     repro_status: int | None = None  # the script's exit status when it was tried
     # In a check of a program, these describe the first call that was wrong.
     module: str = ""  # the qualified name of the `nn.Module` that made the call
@@ -115,7 +111,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def explained(self) -> set[tuple[str, str, Kind]]:
-        """Each implementation, op and kind of fault that has a finding."""
+        """Each `(implementation, op, kind of fault)` that a finding covers."""
         return {(f.impl, f.op, kind) for f in self.findings for kind in (f.kind, *f.also)}
 
     def to_json(self) -> dict[str, Any]:

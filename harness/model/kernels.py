@@ -48,7 +48,7 @@ class LaunchedKernel(msgspec.Struct, frozen=True, omit_defaults=True):
         threads: The threads of one program.
         registers: The registers of one thread.
         shared_bytes: The shared memory of one program.
-        occupancy: The share of an SM's threads that its registers and shared memory leave room for.
+        occupancy: The share of an SM's threads that can run, given its registers and shared memory.
         triton: Its compiled code, if it is a Triton kernel.
     """
 

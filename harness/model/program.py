@@ -23,22 +23,22 @@ class Program(msgspec.Struct, frozen=True, kw_only=True):
     command: tuple[str, ...]
     status: int  # its own exit status, which is minus the signal's number if one ended it
     steps: int = 1
-    calls: int = 0  # that compute something; a view or an allocation is not counted
+    calls: int = 0  # the calls that compute something; a view or an allocation is not counted
     signatures: int = 0
     judged_calls: int = 0
     judged_in_part: int = 0  # those of them that were too large to judge whole
     judged_signatures: int = 0
-    covered_calls: int = 0  # whose signature has a call that was judged
+    covered_calls: int = 0  # the calls that share their signature with a judged call
     not_judged: dict[str, dict[str, int]] = {}  # the other calls, by their reason and their op
     launches: int = 0  # of Triton kernels that have no reference
     watched_launches: int = 0  # those of them whose input was finite, and that were watched for NaN
     guarded_launches: int = 0  # those of them that ran between guard bands
-    least_margin: tuple[Margin, ...] = ()
-    switch_off: tuple[str, ...] = ()  # the library's names for its faulty ops
+    least_margin: tuple[Margin, ...] = ()  # the passing calls that came nearest to their bounds
+    switch_off: tuple[str, ...] = ()  # the faulty ops, as the kernel library under test names them
     switch_off_code: str = ""  # the line of Python that leaves them out, if the library has one
     doubts: tuple[str, ...] = ()  # why the run cannot be a pass, even if no call was wrong
-    budget_s: float = 0.0
+    budget_s: float = 0.0  # the time that capturing may add
     capture_s: float = 0.0  # what capturing added to the process in which it took longest
-    disk_bytes: int = 0  # the budget
+    disk_bytes: int = 0  # the most that the captured tensors may take
     tensors: str = ""  # the folder of the captured tensors
     tensor_bytes: int = 0

@@ -1,8 +1,4 @@
-"""One line of `records.jsonl`. docs/reference/formats.md describes each field.
-
-A case is one input for an op, and a fault is one thing that is wrong with the call on it. An
-invariant is a property beyond one call's values, such as determinism.
-"""
+"""One line of `records.jsonl`. docs/reference/formats.md describes each field."""
 
 import json
 import math
@@ -110,7 +106,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     samples_us: tuple[float, ...] = ()
     aten_samples_us: tuple[float, ...] = ()
     dropped: int | None = None  # samples that were discarded
-    count: float | None = None  # calls a step, from a cases file
+    count: float | None = None  # how often a model makes this call in one step, from a cases file
     # On changing shapes, in the first timed case of each op.
     first_call_us: float | None = None
     changing_host_us: float | None = None
@@ -125,9 +121,10 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     limit_evidence: str = ""
     graph_time_us: float | None = None
     aten_graph_time_us: float | None = None
-    graph_note: str = ""  # why a small case has no time in a graph
+    graph_note: str = ""  # why a small case has no time in a CUDA graph
     profile_note: str = ""  # why the record has none of the fields that explain a time
 
+    # What a compiler reports.
     kernel: str = ""
     architecture: str = ""
     registers: int | None = None
@@ -160,7 +157,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def failures(self) -> tuple[Fault, ...]:
-        """The faults, unless they are only remarks on a case that passes or is unsupported."""
+        """The faults, or none if the case passes or is unsupported. Those have only remarks."""
         return () if self.status in (Status.PASS, Status.UNSUPPORTED) else self.faults
 
     def to_case(self) -> Case:
@@ -211,7 +208,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
         """Return the record that a stored line holds. Raises ValueError if the line is damaged."""
         try:
             record = _DECODER.decode(line)
-        except ValueError:  # it may only hold an infinity, a null, or half of a surrogate pair
+        except ValueError:  # a sound line fails too if it has "inf", a null or a lone surrogate
             record = _decode_leniently(line)
         if not isinstance(record.dtype, str):
             raise ValueError("the case's dtype is not a string")

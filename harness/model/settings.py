@@ -1,8 +1,4 @@
-"""What a job is asked to do. docs/reference/settings.md describes each setting.
-
-A spec is a user's file that describes further ops. The aten catalogue is the set of PyTorch's own
-operators that the harness can check without one.
-"""
+"""What a job is asked to do. docs/reference/settings.md describes each setting."""
 
 import fnmatch
 from typing import Any, NamedTuple
@@ -30,8 +26,8 @@ class Profile(NamedTuple):
 
     generated: int  # random cases for each op
     max_elements: int  # of a random case
-    catalogue_s: float  # seconds of one worker for an op of the aten catalogue
-    interpreted_s: float  # seconds of one worker for any other op, in the interpreter
+    catalogue_s: float  # the budget of an op of the aten catalogue, in seconds of one worker's time
+    interpreted_s: float  # the budget of any other op, when it runs in the interpreter
     configurations: int  # autotune configs tried for a catalogue op on a GPU; 0 means all
 
 
@@ -92,7 +88,8 @@ class Settings(msgspec.Struct, frozen=True):
     def chooses(self, op: str) -> bool:
         """Return whether `--op` selects this op.
 
-        With no `--op`, an op of the aten catalogue is selected only by `--cases` or `--failed`.
+        With no `--op`, an op of the aten catalogue is selected only by `--cases` or `--failed`. A
+        pattern such as `*` matches an op of the catalogue only if it begins with `aten::`.
         """
         if not self.op:
             return bool(self.cases or self.failed) or not op.startswith(ATEN)

@@ -16,7 +16,11 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 
 def text_of(value: Any) -> str:
-    """Return a value from a CSV or YAML file as the text of a cell."""
+    """Return a value from a CSV or YAML file as the text of a cell.
+
+    A list becomes "(8, 64)", and a mapping of named sizes "M=8,N=64". The apostrophe with which a
+    spreadsheet marks text is dropped.
+    """
     if isinstance(value, list | tuple):
         if len(value) > 64 or any(isinstance(item, list | tuple | dict) for item in value):
             raise HarnessError("a list of numbers is expected here, not a list of lists")
@@ -34,14 +38,19 @@ def joined(numbers: Sequence[int]) -> str:
 
 
 def integers(what: str, text: str) -> tuple[int, ...]:
-    """Parse `64x64`, `(64, 64)`, `[64, 64]`, `64 64`, `64*64` or `torch.Size([64, 64])`."""
+    """Parse `64x64`, `(64, 64)`, `[64, 64]`, `64 64`, `64*64` or `torch.Size([64, 64])`.
+
+    Raise HarnessError where a comma or a space could either part two numbers or group thousands,
+    as in `8x4,128` or the shape `4,128`.
+    """
     inner = re.sub(r"(?i)^torch\.size", "", text).strip()
     bracketed = inner.startswith(("(", "["))
     inner = inner.strip("()[] \t\N{NO-BREAK SPACE}").removesuffix(",")
     times_sign = r"[xX*\N{MULTIPLICATION SIGN}]"
     if re.search(times_sign, inner):
         without_separators = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", inner)
-        # No size starts with 0, so the comma of 4,096 groups thousands, and then they all do.
+        # No size starts with 0. So in 4,096x1,128 the first comma must group thousands, and the
+        # other is taken to do so too.
         if "," in inner and "," not in without_separators and ",0" not in inner:
             raise HarnessError(
                 f"the {what} {text[:60]!r} is ambiguous: "
@@ -79,7 +88,7 @@ def shape_of(text: str) -> tuple[int, ...]:
 
 
 def dims_of(text: str, rank: int) -> tuple[int, ...]:
-    """Parse one dim or a list of distinct dims of a shape of this rank. It may be left empty."""
+    """Parse one dim, or a list of distinct dims, of a shape of this rank. It may be empty."""
     dims = () if text.lower() in ("", "none", "-", "n/a") else integers("dim", text)
     dim_count = max(rank, 1)
     if not all(-dim_count <= dim < dim_count for dim in dims) or len(
@@ -106,7 +115,10 @@ def named_sizes(text: str) -> dict[str, int]:
 
 
 def number(what: str, text: str) -> float:
-    """Parse a cell as a finite number of 0 or more, with a decimal point or comma."""
+    """Parse a cell as a finite number of 0 or more, with a decimal point or comma.
+
+    `1,234` and `1.234` are refused, since the mark may group thousands.
+    """
     if re.fullmatch(r"[1-9]\d{0,2}[,.]\d{3}", text):
         plain = re.sub(r"\D", "", text)
         raise HarnessError(f"the {what} {text!r} is ambiguous: write {plain}, or a fourth decimal")

@@ -123,12 +123,13 @@ def _validate(settings: Settings) -> None:
 
 
 def stored_settings(stored: Settings, **flags: Any) -> Settings:
-    """Return the settings that a run began with, apart from `flags`."""
+    """Return the settings that a run began with, overridden by `flags`."""
     return load_settings(msgspec.structs.asdict(stored), **flags)
 
 
 @functools.lru_cache(maxsize=1)  # `assert_matches` reads the settings at each call
 def _harness_table(pyproject: str) -> Any:
+    """Return the table `[tool.harness]`, given the text of a pyproject.toml."""
     return tomllib.loads(pyproject).get("tool", {}).get("harness", {})
 
 
@@ -159,6 +160,7 @@ def _setting(key: str, value: Any, folder: Path) -> Any:
         return [
             str(folder / v) if v != DEFAULT_IMPL and (folder / v).exists() else v for v in value
         ]
+    # `cases` and `against` may name other things, such as a run. They are paths only if they exist.
     is_path = name in ("store", "known_failures_file") or (
         name in ("cases", "against") and value and (folder / value).exists()
     )

@@ -3,8 +3,6 @@
 These files are hashed into a version, and shipped to a cluster's nodes. A folder of code also holds
 settings and credentials, so no file is included merely because it is in that folder. A module is
 included if it is imported, and any other file if a string in the code names it.
-
-An implementation is the code under test, and a spec is a user's file that describes ops.
 """
 
 import ast
@@ -52,6 +50,7 @@ class Dependencies:
         # The packages beside an installed library are installed too, so they are not included.
         is_installed = self._top.parent.name.endswith("-packages")
         self._only_package = self._top.stem if is_installed else None
+        # The folders in which imports are looked up. No file outside them is included.
         self._roots = [self._top.parent, *([] if is_installed else [start])]
 
     def modules(self) -> set[Path]:
@@ -88,14 +87,14 @@ class Dependencies:
     def _entry_modules(self) -> list[Path]:
         """Return the modules that are needed whether or not any other imports them."""
         path = self._path
-        above = [
+        enclosing_packages = [
             folder / "__init__.py" for folder in path.parents if self._top.parent in folder.parents
         ]
         if self._is_package:  # it may import by computed names, as FlagGems does its back ends
-            return [*files_under(path, "*.py"), *files_under(path, "*.so"), *above]
+            return [*files_under(path, "*.py"), *files_under(path, "*.so"), *enclosing_packages]
         if "." in self._module:
             return list(self._files_of(self._module.split("."), whole=True))
-        return [*(path.glob("*.py") if path.is_dir() else [path]), *above]
+        return [*(path.glob("*.py") if path.is_dir() else [path]), *enclosing_packages]
 
     @functools.cached_property
     def _outside_import_pattern(self) -> re.Pattern[bytes]:
@@ -210,7 +209,11 @@ def _is_an_import(function: ast.expr) -> bool:
 
 
 def _folders_from_file(tree: ast.AST, parent_folders: Sequence[Path]) -> Iterator[Path]:
-    """Yield each folder named beside `__file__`, as in `Path(__file__).parent / "tiles"`."""
+    """Yield each folder named beside `__file__`, as in `Path(__file__).parent / "tiles"`.
+
+    Each string in the statement is tried as a folder in `parent_folders`, and again in each folder
+    that is found. Of a `with` statement, only the context managers are read.
+    """
     for statement in ast.walk(tree):
         is_simple = isinstance(statement, ast.stmt) and not hasattr(statement, "body")
         parts = [statement] if is_simple else getattr(statement, "items", ())

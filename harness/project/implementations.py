@@ -36,11 +36,11 @@ _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".cpp", ".h")
 class Implementation:
     """The code that an `--impl` names, as in `Implementation("mine", "/home/me/mine.py")`."""
 
-    name: str  # that its results are stored under
+    name: str  # the name under which its results are stored
     path: str  # a file or a package's folder; empty for `aten` and `torch.compile`
     module: str = ""  # set if it is imported by name
     root: str = ""  # the folder that its imports start from, if not the current one
-    search: tuple[str, ...] = ()  # more such folders
+    search: tuple[str, ...] = ()  # more folders to put on `sys.path`
     is_base: bool = False  # whether it is the older version in `--against` or in a bisection
 
     @property
@@ -50,7 +50,7 @@ class Implementation:
 
     @property
     def is_users(self) -> bool:
-        """Whether it is the user's code: not the default, PyTorch's own or an installed library."""
+        """Whether it is the user's code, and not `ops`, PyTorch or an installed library."""
         is_pytorch = self.name in (COMPILED_ATEN, EAGER_ATEN)
         return not (self.is_default or is_pytorch or is_installed(self.path))
 
@@ -183,8 +183,8 @@ def _resolve(given: str, flag: str = "--impl") -> Implementation:
     """Return the implementation that a built-in name, file, folder or module name refers to."""
     if given == DEFAULT_IMPL:
         return Implementation(given, str(_DEFAULT_PATH))
-    is_local = os.path.isdir(given) or os.path.isfile(f"{given}.py")
-    if given in (COMPILED_ATEN, EAGER_ATEN) and not is_local:
+    names_a_users_path = os.path.isdir(given) or os.path.isfile(f"{given}.py")
+    if given in (COMPILED_ATEN, EAGER_ATEN) and not names_a_users_path:
         return Implementation(given, "")
     path = Path(os.path.expanduser(given))
     if path.is_dir() or (path.suffix == ".py" and path.is_file()):
@@ -206,6 +206,7 @@ class _UsersPackageFinder:
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        """Find a package named `ops` on `sys.path`, anywhere but in the harness's own folder."""
         if name != DEFAULT_IMPL:
             return None
         others = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
@@ -253,7 +254,7 @@ def import_path(location: str, private: bool = False) -> ModuleType:
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         if source.is_file():
             spec.loader.exec_module(module)
-        else:  # a bare folder offers the functions of all its files
+        else:  # a folder with no __init__.py offers the functions and constants of all its files
             for file in sorted(top.glob("[!.]*.py")):
                 names = vars(importlib.import_module(f"{name}.{file.stem}"))
                 vars(module).update({k: v for k, v in names.items() if callable(v) or k.isupper()})

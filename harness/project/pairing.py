@@ -14,7 +14,8 @@ from .solution_files import read_solution, reference_as_solution, solution_files
 
 Pair = tuple[ProblemSource, SolutionSource]
 _Named = tuple[str, Path]  # a problem's name and file
-_KERNELBENCH_RUN = re.compile(r"level_(\d+)_problem_(\d+)_")  # as its scripts name their samples
+# KernelBench's scripts begin the name of each generated solution like this.
+_KERNELBENCH_SAMPLE = re.compile(r"level_(\d+)_problem_(\d+)_")
 
 
 def paired(path: Path, given: Sequence[Path], references: bool) -> tuple[list[Pair], list[Grade]]:
@@ -29,6 +30,7 @@ def paired(path: Path, given: Sequence[Path], references: bool) -> tuple[list[Pa
     pairs, grades = list[Pair](), list[Grade]()
 
     def add(named: _Named, solution: SolutionSource | None) -> None:
+        """Pair a solution (None for the reference) with its problem, unless that is broken."""
         if isinstance(problem := problems[named], HarnessError):
             name = solution.name if solution else "reference"
             grades.append(Grade(named[0], name, Verdict.NOT_CHECKED, (str(problem),)))
@@ -37,10 +39,11 @@ def paired(path: Path, given: Sequence[Path], references: bool) -> tuple[list[Pa
 
     for named in problems if references else ():
         add(named, None)
-    own_files = {file.absolute() for _, file in problems}
-    for file, under in {file: each for each in given for file in solution_files(each)}.items():
-        if file != under and file.absolute() in own_files:
-            continue
+    defining_files = {file.absolute() for _, file in problems}
+    given_path_of = {file: each for each in given for file in solution_files(each)}
+    for file, given_path in given_path_of.items():
+        if file != given_path and file.absolute() in defining_files:
+            continue  # a problem that merely lies in a folder of solutions
         solution = read_solution(file)
         matches = problems_solved_by(solution, list(problems))
         if len(matches) == 1:
@@ -78,19 +81,23 @@ def problems_solved_by(solution: SolutionSource, problems: Sequence[_Named]) -> 
     if len(problems) == 1:
         return list(problems)
     path = Path(solution.name).absolute().with_suffix("")
-    run = _KERNELBENCH_RUN.match(path.name)
+    sample = _KERNELBENCH_SAMPLE.match(path.name)
 
     def fit(problem: _Named) -> tuple[int, ...]:
-        """Return a sort key for how well the problem matches the solution, or () if not at all."""
+        """Return a sort key for how well the problem matches the solution, or () if not at all.
+
+        Among names in the solution's path, the one nearest its end wins, then the longest, and then
+        the problem that has the most folders in common with the solution.
+        """
         name, file = problem
         shared_folders = len(set(file.absolute().parent.parts) & set(path.parts))
         if solution.problem:
             return (1, shared_folders) if name == solution.problem else ()
-        if run:
-            fits = file.parent.name == f"level{run[1]}" and name.startswith(f"{run[2]}_")
+        if sample:
+            fits = file.parent.name == f"level{sample[1]}" and name.startswith(f"{sample[2]}_")
             return (1,) if fits else ()
-        inside = re.compile(rf"(?<![a-zA-Z0-9]){re.escape(name)}(?![a-zA-Z0-9])")
-        depths = [depth for depth, part in enumerate(path.parts) if inside.search(part)]
+        whole_name = re.compile(rf"(?<![a-zA-Z0-9]){re.escape(name)}(?![a-zA-Z0-9])")
+        depths = [depth for depth, part in enumerate(path.parts) if whole_name.search(part)]
         if not depths and file.name == "definition.json" and file.parent.name in path.parts[-2:]:
             depths = [0]
         return (depths[-1], len(name), shared_folders) if depths else ()

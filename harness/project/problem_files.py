@@ -24,6 +24,7 @@ from .textfiles import read_text
 _MAX_BYTES = 64 * 2**20
 _TASK_FILES = ("task.yml", "task.yaml")
 _KERNELBENCH_NAMES = (r"^class Model\b", r"^def get_inputs\b")
+# A task's other Python files are its helper modules, which a solution may import.
 _NOT_HELPERS = ("reference.py", "submission.py", "eval.py")
 
 
@@ -97,6 +98,7 @@ class _Task(msgspec.Struct):
 
 
 def text_of(path: Path) -> str:
+    """Return a file's text with Unix line endings, or raise a HarnessError that names the file."""
     try:
         return read_text(path, _MAX_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     except HarnessError as error:
@@ -168,10 +170,12 @@ def read_problem(file: Path) -> ProblemSource:
             f"{file} is no problem: give a definition in JSON, a task.yml, a KernelBench file "
             "with `Model` and `get_inputs`, or a folder of those"
         )
-    return ProblemSource(Format.KERNELBENCH, file.stem, str(file), _python(source, file), str(file))
+    return ProblemSource(
+        Format.KERNELBENCH, file.stem, str(file), _valid_python(source, file), str(file)
+    )
 
 
-def _python(source: str, where: object) -> str:
+def _valid_python(source: str, where: object) -> str:
     """Return `source` if it is valid Python, or raise a HarnessError that names `where`."""
     try:
         ast.parse(source)
@@ -193,7 +197,7 @@ def _read_definition(file: Path) -> ProblemSource:
         if missing := variable - workload.axes.keys():
             raise HarnessError(f"{where} gives no value for the axis {min(missing)}")
         workloads.append(msgspec.to_builtins(workload))
-    reference = _python(definition.reference, f"the reference in {file}")
+    reference = _valid_python(definition.reference, f"the reference in {file}")
     beside = file.with_name("reference.py")
     reference_path = str(beside if beside.is_file() else file)
     return ProblemSource(
@@ -202,7 +206,11 @@ def _read_definition(file: Path) -> ProblemSource:
 
 
 def _workload_lines(file: Path, name: str) -> Iterator[tuple[str, Any]]:
-    """Yield each workload of a definition, with the place where it is written."""
+    """Yield the file and line, and the parsed JSON, of each workload of the definition `name`.
+
+    `file` holds the definition, and the workloads are in the first JSONL file that is found near
+    it. With no such file there are none. Entries for other definitions are skipped.
+    """
     candidates = [file.with_suffix(".jsonl"), file.parent / f"{Path(name).name}.jsonl"]
     candidates += [file.with_name("workload.jsonl"), file.with_name("workloads.jsonl")]
     for folder in file.parents[:3]:  # flashinfer-bench keeps them in a tree of their own
@@ -222,7 +230,7 @@ def _workload_lines(file: Path, name: str) -> Iterator[tuple[str, Any]]:
             raise HarnessError(f"{found} is not valid JSON: {error}") from None
         for entry in parsed if isinstance(parsed, list) else [parsed]:
             if not isinstance(entry, dict):
-                yield where, entry
+                yield where, entry  # the caller refuses it
             elif entry.get("definition", name) == name:
                 has_any = True
                 yield where, entry.get("workload", entry)
@@ -251,7 +259,7 @@ def _read_task(file: Path) -> ProblemSource:
     workloads += [{"arguments": each, "is_timed": True} for each in task.benchmarks or ()]
     if not workloads:
         raise HarnessError(f"{file} lists neither `tests` nor `benchmarks`")
-    reference = _python(text_of(reference_path), reference_path)
+    reference = _valid_python(text_of(reference_path), reference_path)
     return ProblemSource(
         Format.GPU_MODE,
         file.parent.name,

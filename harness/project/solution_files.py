@@ -67,7 +67,8 @@ def _copies_of_sources(file: Path) -> list[Path]:
 
 
 def _may_be_a_solution(file: Path) -> bool:
-    if file.suffix.lower() == ".json":
+    """Return whether a file in a folder of solutions is to be graded, unless it is a helper."""
+    if file.suffix.lower() == ".json":  # without its zero bytes, UTF-16 can be searched too
         return b'"entry_point"' in file.read_bytes().replace(b"\0", b"") or "solution" in file.stem
     return file.suffix.lower() == ".py" and file.name not in _PROBLEMS_OWN_FILES
 
@@ -121,7 +122,10 @@ def reference_as_solution(problem: ProblemSource, name: str = "reference") -> So
 
 
 def prepared(solution: SolutionSource, problem: ProblemSource) -> SolutionSource:
-    """Return the solution with the problem's helper modules, and without its reference."""
+    """Return the solution with the problem's helper modules, and without copies of its reference.
+
+    A solution whose entry file is itself the reference is graded as the reference.
+    """
     reference = problem.reference.strip()
     if solution.files.get(solution.entry_file, "").strip() == reference:
         solution = reference_as_solution(problem, solution.name)

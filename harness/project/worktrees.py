@@ -60,7 +60,7 @@ class Worktrees(contextlib.ExitStack):
 
     def checkouts(self, *commits: str) -> list[Path]:
         """Return a checkout of each commit, and remove the checkouts of all other commits."""
-        if not (clone := self._folder / "clone").is_dir():
+        if not (clone := self._folder / "clone").is_dir():  # it borrows the repository's objects
             git(self._folder, "init", "--quiet", "--bare", clone)
             objects = self.top / git(self.top, "rev-parse", "--git-path", "objects")
             (clone / "objects/info/alternates").write_bytes(bytes(objects.resolve()))

@@ -1,8 +1,4 @@
-"""The messages that a worker sends to the harness.
-
-A worker is a child process that runs the user's code. Its supervisor is the process that forks it
-and reports its death. An `Outcome` says how a case (one input for one op) ended.
-"""
+"""The messages that a worker sends to the harness."""
 
 import enum
 from pathlib import Path
@@ -15,7 +11,7 @@ class Event(enum.Enum):
     ANSWERED = enum.auto()  # with the answer
     REFUSED = enum.auto()  # with the message of a HarnessError, which ends the command
     FAILED = enum.auto()  # with the Outcome of any other error, which costs one case
-    DIED = enum.auto()  # with the exit status; the supervisor sends this one
+    DIED = enum.auto()  # with the exit status; the supervisor, its parent process, sends this
 
     # These say whose code runs from now on.
     IMPORTING = enum.auto()

@@ -1,8 +1,8 @@
 """The fork server: it imports the service once, and forks a supervisor for each worker.
 
-A worker runs the user's code, and the service is the module that answers a worker's requests. A
-supervisor is the parent process of a worker, which restarts it after a crash. With torch, importing
-the service takes seconds, and a run starts dozens of workers.
+The service is the module that answers a worker's requests. Importing it and torch takes seconds,
+and a run starts dozens of workers. A supervisor is a worker's parent process, which restarts the
+worker after a crash.
 """
 
 import atexit
@@ -22,7 +22,8 @@ from ..model.errors import HarnessError
 from ..project.implementations import ROOT
 from . import serving, supervisor
 
-# The folder that holds the harness goes last on the path, so that it hides nothing of the user's.
+# The fork server's program. Its arguments are a socket's descriptor, the folder that holds the
+# harness, and the service. That folder goes last on the path, so it hides nothing of the user's.
 _START = (
     "import sys; sys.path[0] = sys.argv[2]; import harness, reports; "
     "sys.path.append(sys.path.pop(0)); from harness.workers.fork_server import main; main()"

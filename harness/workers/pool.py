@@ -1,4 +1,4 @@
-"""Several workers (processes that run the user's code) with one setup, each driven by a thread."""
+"""Several workers that have loaded the same code, each driven by a thread."""
 
 import contextlib
 import queue
@@ -45,7 +45,10 @@ class Pool:
             self._idle.put(worker)
 
     def _drop_lost(self, worker: Worker) -> None:
-        """Forget a worker whose node has died. A None in the queue says that none is left."""
+        """Forget a worker whose cluster node has died. If it was the last, try to start new ones.
+
+        If there are still no workers, a None in the queue of idle ones tells the waiting threads.
+        """
         worker.kill()
         with self._lock:
             self._alive_count -= 1
@@ -89,7 +92,9 @@ class Pool:
         If the worker crashes or hangs, raise HarnessError, which ends the command.
         """
         try:
-            return self.submit(lambda worker: worker.ask(request, timeout_s, True)).result()
+            return self.submit(
+                lambda worker: worker.ask(request, timeout_s, imports_too=True)
+            ).result()
         except WorkerLostError as lost:
             advice = (
                 "; if it needs longer, raise --timeout" if lost.outcome.fault(Kind.HANG) else ""

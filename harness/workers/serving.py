@@ -1,7 +1,6 @@
 """The loop inside a worker: it passes each request to the server, and sends back the answer.
 
-A worker is the process that runs the user's code. The server is the object in it that answers
-requests, of the class that `Setup.server` names.
+The server is the object that answers requests. `Setup.server` names its class.
 """
 
 import contextlib

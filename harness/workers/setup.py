@@ -1,4 +1,4 @@
-"""What a worker, the process that runs the user's code, is told when it starts."""
+"""What a worker is told when it starts."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class Setup:
     implementations: tuple[Implementation, ...]  # the code under test
     vendor: str
     emulate: bool = False  # whether the interpreter stands in for the vendor's GPU
-    # An architecture such as "sm_90". If set, launches are recorded for it and never run.
+    # An architecture such as "sm_90". If set, launches are collected to be compiled, and never run.
     record_for: str = ""
     spec_files: tuple[str, ...] = ()  # the files that describe the user's ops and their references
     # For each op, what the harness has inferred about the inputs that it accepts.
@@ -28,7 +28,7 @@ class Setup:
     names: Mapping[str, str] = field(default_factory=dict)  # the function that provides each op
     # The folder of calls that were recorded from a user's program, to be used as inputs.
     captured: str = ""
-    # A captured call is shrunk to this many elements.
+    # A captured call is shrunk until no tensor has more elements than this.
     most_elements: float = math.inf
     shares_tensors: bool = False  # whether a failure's report may quote captured tensors' values
     # Whether autotuners time each config only briefly. A check needs no precise times.

@@ -26,6 +26,9 @@ def supervise(
         connection: Leads to the harness. The serving process shares it.
         lifeline: A pipe that closes when the harness ends.
         serve: The loop that answers requests.
+
+    The harness first sends the worker's setup, its working folder and its scratch home. It sends
+    "fork" for each new process, and "noted" once it has heard of that process's death.
     """
     setup, folder, home = connection.recv()
     adopt_orphans()
@@ -40,11 +43,11 @@ def supervise(
                     serve(connection, setup, events)
                 finally:
                     os._exit(1)
-            while (ended := os.wait())[0] != pid:  # an orphan of the server's
+            while (ended := os.wait())[0] != pid:  # it was an adopted child of the server
                 pass
             kill_descendants()
             connection.send((Event.DIED, os.waitstatus_to_exitcode(ended[1])))
-            while connection.recv() != "noted":  # a request that the server did not live to read
+            while connection.recv() != "noted":  # skip any request that the server left unread
                 pass
     kill_descendants()
     shutil.rmtree(home, ignore_errors=True)

@@ -1,8 +1,7 @@
 """Following one request by the events that its worker sends, to tell slow work from a hang.
 
-A worker is the process that runs the user's code. A request usually asks it to check a case (one
-input for one op) by calling the implementation under test and the reference. An `Outcome` says how
-the case ended, and its `Obstacle` says what kept the case from being checked.
+A request usually asks the worker to check a case, by calling the implementation and the reference.
+If the worker hangs or dies, the case's `Outcome` depends on whose code was running.
 """
 
 import contextlib
@@ -31,7 +30,7 @@ class Phase(enum.Enum):
     HARNESS = enum.auto()
     IMPLEMENTATION = enum.auto()
     SMALL_REFERENCE = enum.auto()  # a user's reference, on input so small that it should be quick
-    LARGE_REFERENCE = enum.auto()
+    LARGE_REFERENCE = enum.auto()  # a reference on input so large that it may be slow
 
 
 _PHASE_AFTER = {
@@ -54,7 +53,8 @@ class WorkerLostError(Exception):
 
     Parameters:
         outcome: What the loss means for the case.
-        is_certain: False if an earlier request may be to blame, so that a new process should try.
+        is_certain: False if an earlier request or another process may be to blame. The request is
+            then worth trying again.
     """
 
     def __init__(self, outcome: Outcome, is_certain: bool = True) -> None:
@@ -73,7 +73,7 @@ class Watch:
         timeout_s: The longest that users' code may run between two signs of progress.
         budget_s: The longest that the whole request may take, without its compiles and imports.
         compiling_s: The longest that its compiles may take together.
-        imports_too: Whether importing the implementation counts as a call of it.
+        imports_too: Whether importing the implementation is held to `timeout_s`, as a call is.
     """
 
     def __init__(
@@ -86,13 +86,18 @@ class Watch:
     ) -> None:
         self._server, self._timeout_s, self._budget_s = server, timeout_s, budget_s
         self._compiling_s, self._imports_too = min(compiling_s, LONGEST_BUILD_S), imports_too
+        # The times of the request's start, the latest sign of progress, and the latest `check`.
         self._began = self._progressed = self._checked = time.monotonic()
-        self._phase, self._has_called = Phase.HARNESS, False
+        self._phase, self._has_run_implementation = Phase.HARNESS, False
         self._open_compiles, self._is_importing = 0, False
         self._compiled_s = self._cpu_s = 0.0
 
     def check(self, events: Sequence[Event]) -> None:
-        """Take in the events since the last check, if any. Raise WorkerLostError past a limit."""
+        """Take in the events since the last check, and raise WorkerLostError past a time limit.
+
+        A request that makes progress but exceeds `budget_s` or `compiling_s` is left unchecked.
+        One with no progress for `timeout_s`, or with no end in many times that, has hung.
+        """
         now = time.monotonic()
         was_compiling = self._was_compiling(events)
         if was_compiling:
@@ -111,7 +116,8 @@ class Watch:
             reason = f"it was still compiling after {self._compiling_s:g} s"
             raise WorkerLostError(skipped(Obstacle.BUDGET, reason))
         longest_s = _MAX_TIMEOUTS_WITH_PROGRESS * self._timeout_s
-        # An autotuner runs trials between its compiles.
+        # A call that has compiled for long gets more time too: it is probably an autotuner, which
+        # runs trials between its compiles.
         if self._phase is not Phase.IMPLEMENTATION or self._compiled_s > self._timeout_s:
             longest_s = max(longest_s, HARNESS_WORK_S)
         if now - self._progressed > self._timeout_s or now - self._began > longest_s:
@@ -136,7 +142,7 @@ class Watch:
             self._began, self._is_importing = now, not self._imports_too
             event = Event.CALLING if self._imports_too else Event.RETURNED
         self._phase = _PHASE_AFTER.get(event, self._phase)
-        self._has_called |= self._phase is Phase.IMPLEMENTATION
+        self._has_run_implementation |= self._phase is Phase.IMPLEMENTATION
         if event is Event.COMPILE_BEGAN:
             self._open_compiles += 1
         elif event is Event.COMPILE_ENDED:
@@ -163,8 +169,14 @@ class Watch:
     def death(self, status: int, last_events: Sequence[Event]) -> WorkerLostError:
         """Return the error to raise now that the worker's process has ended with this exit status.
 
-        Who is blamed depends on whose code was running, which `last_events` brings up to date. A
-        negative status is the number of the signal that killed the process.
+        A negative status is the number of the signal that killed the process. The outcome depends
+        on whose code was running, which `last_events` brings up to date:
+
+        - In the implementation, any death is a fault.
+        - Elsewhere, SIGKILL is a lack of memory, and the case is not checked.
+        - But a reference that exits, or that is killed on small input, is an error of its spec.
+        - Any other death is a fault if the implementation has run in this request, since it may
+          have corrupted memory. If it has not run, the case is not checked.
         """
         for event in last_events:
             self._note(event, time.monotonic())
@@ -183,6 +195,6 @@ class Watch:
             outcome = skipped(Obstacle.MEMORY, f"{NO_ROOM}: {reason}")
         elif in_reference and (status >= 0 or status == -signal.SIGKILL):
             outcome = Outcome(Status.ERROR, reason=reason)
-        elif not self._has_called:  # some of PyTorch's own kernels crash on rare input
+        elif not self._has_run_implementation:  # some of PyTorch's own kernels crash on rare input
             outcome = skipped(Obstacle.HARNESS, reason)
         return WorkerLostError(outcome, is_certain=False)

@@ -159,7 +159,7 @@ class Worker:
                 deadline = time.monotonic() + 10
                 while any(map(_is_alive, processes)) and time.monotonic() < deadline:
                     time.sleep(0.005)
-                for process in processes:  # the command adopts them, and would keep their zombies
+                for process in processes:  # this process may have adopted them, so reap them
                     with contextlib.suppress(ChildProcessError):
                         os.waitpid(process.pid, os.WNOHANG)
 

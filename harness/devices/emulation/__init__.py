@@ -12,7 +12,8 @@ from ..vendors.facts import Vendor, vendor_named
 def install(vendor: Vendor, everywhere: bool = True) -> None:
     """Patch Triton's interpreter and install the fake device. Call this before any kernel's import.
 
-    Unless `everywhere` is true, the caller must enter `host.OnTheHost` around the user's code.
+    With `everywhere`, `device="cuda"` means the CPU from now on. Without it, that holds only where
+    the caller enters `host.OnTheHost`.
     """
     from . import fake_device, host
 

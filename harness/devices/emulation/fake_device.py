@@ -22,7 +22,7 @@ from . import extensions, host
 from .generators import GpuGenerator
 
 # Callers in these packages get torch's real functions, and all others get the stand-ins.
-_TRUSTED_PACKAGES = ("torch.", "triton.", "harness.")
+_SEE_THE_REAL_DEVICE = ("torch.", "triton.", "harness.")
 _MEMORY_BYTES = 2**36  # the memory that the fake GPU claims to have
 
 
@@ -84,14 +84,14 @@ class _ByDevice(list[Any]):
 
 
 def _for_users(real: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
-    """Return a function that is `stand_in` for the user's code, and `real` for torch and Triton.
+    """Return a function that calls `stand_in` if the user's code calls it, and otherwise `real`.
 
-    If torch and Triton got the stand-in, they would try to use a GPU that is not there.
+    If torch, Triton or the harness got the stand-in, they would try to use a GPU that is not there.
     """
 
     def real_or_stand_in(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "") + "."
-        return (real if caller.startswith(_TRUSTED_PACKAGES) else stand_in)(*args, **kwargs)
+        return (real if caller.startswith(_SEE_THE_REAL_DEVICE) else stand_in)(*args, **kwargs)
 
     return real_or_stand_in
 
@@ -118,7 +118,7 @@ def _device_functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Call
         L2_cache_size=vendor.cache_bytes,
         gcnArchName=architecture if backend == "hip" else "",
     )
-    answers = {
+    constant_results = {
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), True),
         **dict.fromkeys(("set_device", "set_stream", "synchronize", "empty_cache", "init")),
         **dict.fromkeys(("current_stream", "default_stream"), _FakeStream()),
@@ -134,7 +134,10 @@ def _device_functions(vendor: Vendor, generator: GpuGenerator) -> dict[str, Call
         "get_device_capability": (properties.major, properties.minor),
     }
     return {
-        **{name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()},
+        **{
+            name: lambda *_, result=result, **__: result
+            for name, result in constant_results.items()
+        },
         "initial_seed": generator.initial_seed,
         "get_rng_state": lambda device=None: generator.get_state(),
         "set_rng_state": lambda state, device=None: generator.set_state(state),
@@ -164,7 +167,10 @@ def _device_module(vendor: Vendor) -> Any:
 
 
 def _install_fake_smi_tools(vendor: Vendor) -> None:
-    """Put `nvidia-smi` and its like on PATH. Libraries tell the vendor by which one succeeds."""
+    """Put a fake of each vendor's tool, such as `nvidia-smi`, on PATH. Only `vendor`'s succeeds.
+
+    Libraries run these tools to find out which vendor they are on.
+    """
     vendors_tool, folder = vendor.tool, cache_folder() / "tools" / vendor.name
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -195,7 +201,10 @@ def is_installed() -> bool:
 
 
 def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) -> None:
-    """Make torch and Triton appear to have a GPU of `vendor`, optionally with another `target`."""
+    """Make torch and Triton appear to have a GPU of `vendor`.
+
+    `target` is Triton's backend, architecture and warp size, if they are not the vendor's usual.
+    """
     driver.install(vendor, target or vendor.target)
     module, default = _device_module(vendor), GpuGenerator(torch.default_generator)
     for name, function in _device_functions(vendor, default).items():
@@ -211,7 +220,7 @@ def install(vendor: Vendor, target: tuple[str, int | str, int] | None = None) ->
     Adapter.generators = (default, GpuGenerator)
     for flag in {"is_cuda", f"is_{vendor.device_type}"} - {"is_cpu"}:
         setattr(torch.Tensor, flag, property(_for_users(lambda _: False, lambda _: True)))
-    # A stream that is not torch's would be refused before any mode could see the call.
+    # A stream that is not torch's would be refused before `OnTheHost` could see the call.
     torch.Tensor.record_stream = lambda tensor, stream: None  # type: ignore[method-assign]
     torch._C._cuda_getCurrentRawStream = lambda index: 0
     _fake_device_type("cuda" if vendor.device_type == "cpu" else vendor.device_type)

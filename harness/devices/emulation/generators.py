@@ -20,7 +20,7 @@ class GpuGenerator(_CpuGenerator):
         return super().__new__(cls)
 
     def __init__(self, *others: torch.Generator) -> None:
-        """Create a generator that seeds and restores the `others` along with itself."""
+        """Create a generator that also seeds and restores `others`, such as torch's default one."""
         self._generators = (self, *others)
         self._states: dict[tuple[int, int], list[torch.Tensor]] = {}
         self._remember(self.initial_seed(), 0)

@@ -18,7 +18,7 @@ def _is_gpu(device: Any) -> bool:
 
 
 class OnTheHost(TorchFunctionMode):
-    """Sends `device="cuda"`, `.to("cuda")` and `.cuda()` to `device`."""
+    """Makes `device="cuda"` and `.to("cuda")` mean `device`, and makes `.cuda()` do nothing."""
 
     def __init__(self, device: str = "cpu") -> None:
         super().__init__()
@@ -76,6 +76,7 @@ def extend_into_torch() -> None:
             return register(library, op_name, fn, dispatch_key, **options)
         if key in _GPU_KEYS:
             with_gpu_kernel.add(name)
+            # torch refuses a second kernel for one key, so it must forget the first.
             torch.library._impls -= {k for k in library._op_impls if k.endswith(f"/{op_name}/CPU")}
         elif key == "CPU" and name in with_gpu_kernel:
             return None

@@ -1,7 +1,7 @@
 """Seeing which config each autotuner runs, and making it run a chosen one, on any device.
 
-A config's number is its position in the autotuner's list, from 1. A key is the values of the
-arguments that an autotuner tunes separately for, and its winner is the config chosen for it.
+A config's number is its position in the autotuner's list, from 1. An autotuner tunes once for each
+value of its `key` arguments, and the config that it picks is the winner for that key.
 """
 
 import contextlib
@@ -25,8 +25,9 @@ def watching_configs(forced: int, for_later_keys: int = 0) -> Iterator[dict[Conf
     the list wraps round to its start. A config that is pruned, or that does not fit the device,
     gives way to the next one, as it would in real tuning.
 
-    If `for_later_keys` is not 0 either, `forced` applies only to an autotuner's first key, and
-    `for_later_keys` to the others, since in real tuning each key has its own winner.
+    `for_later_keys` is a second config number. If it is not 0 either, `forced` applies only to the
+    first key that an autotuner meets, and this to the rest. In real tuning, too, keys may differ
+    in their winners.
     """
     used: dict[ConfigUse, str] = {}
     if (module := sys.modules.get("triton.runtime.autotuner")) is None:

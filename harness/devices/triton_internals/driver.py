@@ -70,7 +70,7 @@ def _libdevice(name: str) -> ModuleType:
 def install(vendor: Vendor, target: tuple[str, int | str, int]) -> None:
     """Make the stand-in Triton's active driver, and add modules such as `extra.ascend`."""
     triton.runtime.driver.set_active(Driver(target, vendor))
-    # Unsloth runs `ldconfig` on the machine if this raises, as it does with no driver.
+    # With no driver `libcuda_dirs` raises, and Unsloth would then run `ldconfig` on the machine.
     if nvidia := sys.modules.get("triton.backends.nvidia.driver"):
         vars(nvidia)["libcuda_dirs"] = list
     extra = triton.language.extra

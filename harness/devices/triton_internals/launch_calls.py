@@ -25,7 +25,7 @@ def around_launches(around: Callable[[Callable[[], Any], list[Any]], Any]) -> It
         launch = with_grid(kernel, grid)
 
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if not is_active:  # the host code has kept it for later calls
+            if not is_active:  # the host code has kept `kernel[grid]` until after the block
                 return launch(*args, **kwargs)
             return around(functools.partial(launch, *args, **kwargs), [*args, *kwargs.values()])
 

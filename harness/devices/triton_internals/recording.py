@@ -20,7 +20,7 @@ def install(vendor: Vendor, architecture: str) -> None:
     """Make every launch of this process append itself to RECORDED, and run nothing."""
 
     def run(self: JITFunction, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-        """Record a launch, with the vendor's limit that it exceeds if there is one."""
+        """Add a launch to RECORDED, with the vendor's limit that it exceeds if there is one."""
         arguments = arguments_of(self, args, kwargs)
         launch = describe(self, arguments, architecture)
         sizes = () if warmup else grid_of(grid, arguments)
@@ -32,7 +32,7 @@ def install(vendor: Vendor, architecture: str) -> None:
         return CompiledKernel(self, arguments)
 
     def try_config(self: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:
-        """Record a launch with this config, since any may win on the GPU. Return dummy times."""
+        """Add this config's launch too, since any config may win on a GPU. Return dummy times."""
         self.fn.run(*args, **kwargs, **config.all_kwargs())
         return [1.0] * 3
 

@@ -25,7 +25,7 @@ class CompiledKernel:
         """Return a function that launches the kernel again on `grid`."""
 
         def launch(*args: Any, stream: Any = None) -> Any:
-            # Before Triton 3.3, and so in most forks, it is not given its constants again.
+            # Before Triton 3.3, and so in most forks, `args` leaves out the constexpr arguments.
             names = (
                 self._runtime_parameters
                 if len(args) == len(self._runtime_parameters)

@@ -140,7 +140,8 @@ class Gpu(Adapter):
             if hasattr(self.module, "_sleep"):
                 self.module._sleep(cycles)
                 return
-            # torch-npu has none. A pass over this buffer takes the device longer than the host.
+            # torch-npu has no `_sleep`. Each pass takes the device longer to run than the host
+            # takes to queue it.
             ballast = _ballast(torch.device(self.device.type, self.module.current_device()))
             for _ in range(math.ceil(cycles / _BALLAST_CYCLES)):
                 ballast.neg_()
@@ -193,7 +194,7 @@ class Rocm(Gpu):
         return bool(torch.version.hip)
 
     def driver_files(self) -> list[str]:
-        """Leave out integrated graphics, which have the driver but neither ROCm nor its torch."""
+        """Return none without ROCm or its torch, since integrated graphics have the driver too."""
         has_rocm = self.is_this_build() or os.path.isdir(os.environ.get("ROCM_PATH", "/opt/rocm"))
         return super().driver_files() if has_rocm else []
 

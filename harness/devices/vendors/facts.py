@@ -16,7 +16,7 @@ class Limits:
     grid_product: int | None = None  # the most programs in a grid
     warps: int | None = None
     buffer_bytes: int | None = None  # on-chip memory for all the tiles of a program
-    thread_bytes: int | None = None  # private memory of a thread
+    thread_bytes: int | None = None  # a thread's private memory, to which registers spill
     ptx: bool = False  # whether inline PTX assembly compiles
 
 
@@ -38,7 +38,7 @@ class Vendor:
     ray_resource: str = "GPU"  # what a Ray cluster calls such a device
     has_tf32: bool = False  # if so, `tl.dot` multiplies float32 in tf32 by default
     tested_on_hardware: bool = False  # whether the harness has been run on this vendor's hardware
-    # Libraries tell the vendor by the following, so the emulated GPU imitates them.
+    # Libraries detect the vendor from the fields below, so the emulated GPU imitates them.
     device_name: str = ""
     tool: str = ""  # such as nvidia-smi
     torch_versions: Mapping[str, str] = field(default_factory=dict)  # in `torch.version`

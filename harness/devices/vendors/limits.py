@@ -79,7 +79,7 @@ def check_dtype(vendor: Vendor, dtype: str) -> None:
 
 def check_assembly(vendor: Vendor) -> None:
     """Raise LimitError if `vendor` cannot compile a kernel that holds inline assembly."""
-    if not vendor.limits.ptx and vendor.name != "rocm":
+    if not vendor.limits.ptx and vendor.name != "rocm":  # AMD's compiler takes its own assembly
         raise LimitError(
             f"the kernel holds inline assembly, and {vendor.poses_as} has no PTX", Limit.FEATURE
         )

@@ -1,7 +1,4 @@
-"""Workers on the nodes of a Ray cluster. Each Ray actor holds a share of a GPU and one worker.
-
-A worker is a process that runs the user's code, and its `Setup` says which code to load.
-"""
+"""Workers on the nodes of a Ray cluster. Each Ray actor holds a share of a GPU and one worker."""
 
 import collections
 import contextlib
@@ -74,10 +71,14 @@ class RemoteWorker(Worker):
         placement = NodeAffinitySchedulingStrategy(node, soft=False)
         self._actor = _actor_class().options(scheduling_strategy=placement, **resources).remote()
         self._setup, self._loading, self._closed = setup, self._actor.load.remote(archive), False
-        self.node, self.lost = node, False
+        self.node = node
+        self.lost = False  # whether its node has died
 
     def call(self, function: str, *args: Any) -> Any:
-        """Call one of the functions of `fleet.node` in the actor, and return its result."""
+        """Call one of the functions of `fleet.node` in the actor, and return its result.
+
+        If the actor is gone, raise NodeLostError, or HarnessError if `kill` has ended it.
+        """
         try:
             ray.get(self._loading, timeout=_PLACEMENT_S)
             pending = self._actor.call.remote(function, pickle.dumps(args))
@@ -143,7 +144,7 @@ class Nodes:
         # Ray takes a while to call a node dead, so one that has lost a worker is a last resort.
         alive = alive - {worker.node for worker in self._started if worker.lost} or alive
         resource = self._resource
-        # The cores of one processor disturb each other, so it is timed on as one device.
+        # The cores of one processor disturb each other, so for timing they count as one device.
         device_counts = {
             n: 1 if timing and resource == "CPU" else c for n, c in self._devices.items()
         }
@@ -198,7 +199,10 @@ def _require_reachable(address: str) -> None:
 
 
 def _nodes_by_device(settings: Settings) -> list[Nodes]:
-    """Ask each node which device it has, and group the nodes that suit `settings` by device."""
+    """Ask each node which device it has, and group the nodes that suit `settings` by device.
+
+    CPUs are used with `--emulate` or `--vendor cpu`, or if there is no `--vendor` and no GPU.
+    """
     resources = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     vendors = [vendor_named(settings.vendor)] if settings.vendor else VENDORS.values()
     gpu_resources = {vendor.ray_resource for vendor in vendors} - {"CPU"}

@@ -1,7 +1,4 @@
-"""Workers on this machine, shared among the GPUs that `--devices` names.
-
-A worker is a process that runs the user's code, and a run is the stored work of one command.
-"""
+"""Workers on this machine, shared among the GPUs that `--devices` names."""
 
 import dataclasses
 import os
@@ -87,8 +84,9 @@ def _chosen_indices(given: str, names: Sequence[str]) -> list[int]:
 
 
 def _environment_for(vendor: Vendor, index: int) -> tuple[tuple[str, str], ...]:
-    """Return the environment variable that shows a child process only this process's GPU `index`.
+    """Return the environment variable that hides all GPUs but one from a child process.
 
+    `index` counts the GPUs that this process can see, which the user may have limited already.
     The result is one `(name, value)` pair in a tuple, as in `(("CUDA_VISIBLE_DEVICES", "2"),)`.
     """
     for name in vendor.visible_devices:

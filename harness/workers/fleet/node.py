@@ -25,7 +25,7 @@ def _describe(actor: Any, has_gpu: bool) -> tuple[str, str]:
 
 
 def _ask(actor: Any, setup: Setup, *request_and_limits: Any) -> Any:
-    """Return the answer of the actor's worker, the process that runs the user's code.
+    """Pass a request and its time limits to the actor's worker, and return the answer.
 
     The first request starts the worker. Raise HarnessError if the answer shows that the user's code
     failed only because this node lacks a file or a module.
@@ -49,7 +49,7 @@ _FUNCTIONS: dict[str, Any] = {
 
 
 def answer(actor: Any, function: str, args: tuple[Any, ...]) -> Any:
-    """Return the function's result, or the exception that the harness is to raise in its place."""
+    """Call the named function. Return its result, or the exception for the caller to raise."""
     try:
         return _FUNCTIONS[function](actor, *args)
     except WorkerLostError as lost:

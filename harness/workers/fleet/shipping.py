@@ -1,8 +1,7 @@
 """Packing the harness, the implementations and the specs for a machine that has none of them.
 
-An implementation is the code under test. A spec is a file that describes ops and their references.
-A worker's `Setup` holds the paths of both, and perhaps that of a folder of captured calls, which
-were recorded from a user's program with their tensors.
+A worker's `Setup` holds their paths, and perhaps that of a folder of captured calls, which were
+recorded from a user's program with their tensors.
 """
 
 import dataclasses
@@ -64,7 +63,7 @@ def pack(setup: Setup) -> Package:
         needed = {file for file in _needed(path, start, module) if not is_ours(file)}
         package_parent = top_of(path).parent
         if module and all(file.is_relative_to(package_parent) for file in needed):
-            start = package_parent  # it was found on the path, and the node is to find it there
+            start = package_parent  # it was found on `sys.path`, and needs nothing from `start`
         common_root = Path(os.path.commonpath([package_parent, start]))
         files.update({subfolder / file.relative_to(common_root): file for file in needed})
         users_files.update(needed)

@@ -19,12 +19,12 @@ def _digest(text: str) -> str:
 
 
 class Answers:
-    """The stored answers of one `compiler`, a text that names its version, target and settings."""
+    """The stored answers of one compiler. `compiler` names its version, target and settings."""
 
     def __init__(self, compiler: str) -> None:
         self._compiler, self._folder = compiler, cache_folder() / "front-end"
         self._known: dict[str, dict[str, Built]] = {}  # by the source, and by the launch
-        self._read_bytes: dict[str, int] = {}
+        self._read_bytes: dict[str, int] = {}  # how much of each source's file has been read
 
     def get(self, launch: Launch, ask: Callable[[Launch], Built]) -> Built:
         """Return the stored answer for a launch, or else `ask(launch)`.

@@ -25,7 +25,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Recorded:
-    """A launch that an implementation made, and that was not run."""
+    """A launch that an implementation asked for under `harness compile`, where nothing is run."""
 
     launch: Launch
     programs: int  # the size of its grid
@@ -39,7 +39,7 @@ class Built:
     error: str = ""
     # What the kernel uses, such as "registers" and "shared_bytes".
     figures: dict[str, Any] = field(default_factory=dict)
-    statement: tuple[str, int] | None = None  # the refused function, and its statement's index
+    statement: tuple[str, int] | None = None  # a function, and its refused statement's index
     is_static_assert: bool = False  # the error is a failed `tl.static_assert`
     is_missing_name: bool = False  # the error is a name that one of Triton's modules lacks
     compiler_died: bool = False

@@ -84,7 +84,10 @@ class FrontEnd:
         self._answers = Answers(repr((installed, self._target, settings, script)))
 
     def answer(self, launch: Launch) -> Built:
-        """Return the front end's error, or why it could not be asked, or neither if all is well."""
+        """Return the front end's error, or why it could not be asked, or neither if all is well.
+
+        Where NVIDIA's front end stands in for another vendor's, a name that it lacks is no error.
+        """
         built = self._answers.get(launch, self._ask)
         if built.is_missing_name and not self._is_vendors_compiler:
             return Built(unasked=f"the vendor's fork of Triton may have it: {built.error}")

@@ -47,7 +47,7 @@ class Bundle:
     def __init__(self) -> None:
         self._names: dict[int, str] = {}  # the name in the bundle of each global, by its id
         self._parts: list[str] = []
-        self._kept: list[Any] = []  # so that no id is used again
+        self._kept: list[Any] = []  # the globals, kept alive so that their ids stay unique
 
     @property
     def text(self) -> str:
@@ -65,15 +65,21 @@ class Bundle:
             return f"({''.join(self.literal(item) + ', ' for item in value)})"
         return f"float('{value}')" if isinstance(value, float) else repr(value)
 
-    def name_of(self, value: Any, hint: str) -> str:
-        """Return the bundle's name for a global, adding the global as `hint` if need be."""
+    def name_of(self, value: Any, wanted_name: str) -> str:
+        """Return the bundle's name for a global, and add the global if it is not there yet.
+
+        A new global gets `wanted_name`, with a number after it if that name is taken. A module or a
+        function of Triton's is imported, another function is copied, and a constant is assigned.
+        """
         if value is tl:
             return "tl"
         if id(value) in self._names:
             return self._names[id(value)]
         self._kept.append(value)
-        taken = hint in self._names.values() or hint == "tl"
-        name = self._names[id(value)] = f"{hint}_{len(self._names)}" if taken else hint
+        taken = wanted_name in self._names.values() or wanted_name == "tl"
+        name = self._names[id(value)] = (
+            f"{wanted_name}_{len(self._names)}" if taken else wanted_name
+        )
         if isinstance(value, ModuleType):
             self._parts.append(f"import {value.__name__} as {name}\n")
         elif (
@@ -126,7 +132,7 @@ class Bundle:
                 while path and isinstance(value, ModuleType) and not _is_tritons(value):
                     value = getattr(value, last := path.pop(0))
                     if not isinstance(value, ModuleType) or _is_tritons(value):
-                        # The compiler takes these for constants, if they are a module's.
+                        # The compiler takes these for constants when they are read from a module.
                         is_constant = isinstance(value, int | float | str) or (
                             _is_python_function(value) and not _is_tritons(value)
                         )

@@ -24,11 +24,15 @@ from .program_choice import Index, ProgramChoice
 _DOT_STEP = 16  # elements of the reduced dimension that `tl.dot` adds in one step
 # A program that polls one address more often than this is waiting for another program.
 _MAX_POLLS = 300
-_ORDERED_ATOMICS = ("FADD", "ADD", "XCHG")  # a maximum or a bitwise op has one result in any order
+# A maximum or a bitwise op is left out, since it has the same result in any order.
+_ORDER_DEPENDENT_ATOMICS = ("FADD", "ADD", "XCHG")
 
 
 def _dot_in_steps(original: Callable[..., Any], a: Any, b: Any, total: Any, *rest: Any) -> Any:
-    """Add the product to `total` in steps, each of which is exact and then rounded once."""
+    """Return `total + a @ b`, added up in slices of K. Each slice is exact and then rounded once.
+
+    An accumulator that is not float32 is left to `original`, the interpreter's own `tl.dot`.
+    """
     if total.dtype.scalar != tl.float32:
         return original(a, b, total, *rest)
     for start in range(0, a.data.shape[-1], _DOT_STEP):
@@ -64,7 +68,7 @@ def as_a_gpu_orders(is_reversed: bool = False) -> Iterator[dict[Line, bool]]:
             raise NeedsGpuError("its programs wait for each other, so their order cannot change")
 
     def read_modify_write(original: Callable[..., Any], op: Any, ptrs: Any, *rest: Any) -> Any:
-        if op.name in _ORDERED_ATOMICS:
+        if op.name in _ORDER_DEPENDENT_ATOMICS:
             atomics.setdefault(next(users_lines(sys._getframe())), op.name == "FADD")
         note_poll(ptrs)
         return original(op, ptrs, *rest)

@@ -58,7 +58,8 @@ def with_exact(
 ) -> TensorHandle:
     """Attach `data` to `handle` as its exact value if the two differ, and return `handle`.
 
-    `operands` are what it was computed from. If none of them has wrapped, the overflow is blamed on
+    `operands` are what it was computed from, and it takes over the lines in which they wrapped. If
+    none has wrapped, `data` counts only if it exceeds 32 bits. That new overflow is blamed on
     `line`, or else on the user's line that is running.
     """
     exact_operands = [exact for operand in operands if (exact := exact_of(operand))]
@@ -85,7 +86,10 @@ def _widened(operand: Any) -> Any:
 def _operation_with_exact(
     may_wrap: bool, original: Callable[..., Any], *operands: Any
 ) -> TensorHandle:
-    """Do one operation, and repeat it in 64 bits if that could give another result."""
+    """Return `original(*operands)`, with its exact value if 64 bits would give another result.
+
+    `may_wrap` says whether the operation itself can overflow, as an addition can.
+    """
     result = original(*operands)
     if result.dtype.scalar.is_floating():
         return result

@@ -33,7 +33,7 @@ def _indices(ptrs: TensorHandle, active: np.ndarray) -> np.ndarray:
 
 
 def install() -> None:
-    """Patch the interpreter. A wild address is still left to Triton, which crashes on it."""
+    """Patch the interpreter. An address beyond 2^56 is left to Triton, which crashes on it."""
 
     def load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **kwargs: Any) -> Any:
         element = ptrs.get_element_ty()

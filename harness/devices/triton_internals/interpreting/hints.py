@@ -2,8 +2,8 @@
 
 The compiler trusts these hints, and turns neighbouring lanes into one aligned vector access. Many
 correct kernels give a false one for lanes whose results they never store, as a matmul does that
-wraps its row offsets. So a false hint is not a bug by itself. The values are instead made what
-the hint says that they are, and the check fails if that changes the result.
+wraps its row offsets. So a false hint is not a bug by itself. Instead the interpreter changes the
+values so that the hint is true of them, and the check fails if that changes the result.
 """
 
 import math
@@ -25,7 +25,7 @@ MakeTrue = Callable[[np.ndarray, int, int], np.ndarray]
 
 @dataclass
 class Hints(Scoped):
-    """Says whether hints are trusted, and records the first one that was false."""
+    """Says whether values are changed to fit their hints, and holds the first false hint."""
 
     current: ClassVar["Hints"]
 
@@ -60,7 +60,8 @@ def _as_constant(values: np.ndarray, length: int, step: int) -> np.ndarray:
 def _axes_that_matter(values: np.ndarray, make_true: MakeTrue, step: int) -> list[int]:
     """Return the axes on which the compiler relies on the hint.
 
-    A tile is read in vectors along the axis on which it is consecutive, if it has one.
+    That is every axis, except for `tl.multiple_of` on a tile that is consecutive along some axes.
+    Such a tile is read in vectors along those, so the hint matters only there.
     """
     axes = list(range(values.ndim))
     if make_true is not _as_multiples or values.ndim == 1:

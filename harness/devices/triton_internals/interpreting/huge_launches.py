@@ -58,7 +58,7 @@ class Overflow:
 
 
 def _likeliest_programs(grid: Index) -> Iterator[Index]:
-    """Yield the programs that are likeliest to reach the ends of the tensors."""
+    """Yield the programs likeliest to reach the tensors' ends: the grid's corners and two more."""
     yield from itertools.product(*(dict.fromkeys((size - 1, 0)) for size in grid))
     for share in (0.9, 0.6):  # the last ones may be padding, and return at once
         yield tuple(int(size * share) for size in grid)
@@ -78,8 +78,10 @@ class HugeLaunches:
         self._tensors: Mapping[str, Any] = {}
         # Each storage's first and end address, by parameter.
         self._spans: dict[str, tuple[int, int]] = {}
-        self._unreached: set[tuple[int, int]] = set()  # the storages with no access past the limit
-        self._is_sampling, self._accesses = False, 0
+        # The storages of over 2^31 elements in which no access has yet gone that far.
+        self._unreached: set[tuple[int, int]] = set()
+        self._has_large_tensor = False  # whether the running launch has one
+        self._accesses = 0  # the loads and stores of the running program
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -112,7 +114,8 @@ class HugeLaunches:
         """
         if ProgramBudget.current.programs_per_launch < math.inf or not math.prod(grid):
             return  # an autotuner's trial shows nothing that its real launch does not
-        RunningLaunch.current.stray_stores = 0  # with programs left out, indices may be garbage
+        # With programs left out, indices may be garbage, so a store outside a tensor is no error.
+        RunningLaunch.current.stray_stores = 0
         self._tensors = tensors
         self._spans = {name: span_of(x.untyped_storage()) for name, x in tensors.items()}
         self._unreached = {
@@ -120,8 +123,10 @@ class HugeLaunches:
             for name, (first, end) in self._spans.items()
             if end - first > _INT32_LIMIT * tensors[name].dtype.itemsize
         }
-        self._is_sampling = any(end - first >= _LARGE_BYTES for first, end in self._spans.values())
-        if self._is_sampling:
+        self._has_large_tensor = any(
+            end - first >= _LARGE_BYTES for first, end in self._spans.values()
+        )
+        if self._has_large_tensor:
             for index in dict.fromkeys(_likeliest_programs(grid)):
                 self._accesses = 0
                 yield index
@@ -136,19 +141,22 @@ class HugeLaunches:
 
     def _loop(self, bounds: list[Any], dtype: Any, frame: FrameType) -> Iterator[Any] | None:
         """Return a loop's first and last steps if a tensor is large, or None to run them all."""
-        return short_loop(bounds, dtype, frame) if self._is_sampling else None
+        return short_loop(bounds, dtype, frame) if self._has_large_tensor else None
 
     def _store(
         self, original: Callable[..., Any], ptrs: Any, value: Any, mask: Any, *rest: Any
     ) -> Any:
-        """Record what a store or an atomic shows, and make it at its exact addresses."""
+        """Check a store or an atomic for overflow, and make it at its exact addresses."""
         ptrs, mask = self._check_access(ptrs, mask, is_store=True)
         return original(ptrs, value, mask, *rest)
 
     def _check_access(
         self, ptrs: Any, mask: Any, is_store: bool
     ) -> tuple[TensorHandle, TensorHandle]:
-        """Record what an access shows, and return its exact addresses and its exact mask."""
+        """Check an access for overflow, and return its exact addresses and its exact mask.
+
+        Raise EndProgram after too many accesses in one program, and NeedsGpuError for a huge tile.
+        """
         self._accesses += 1
         if self._accesses > _MAX_ACCESSES:
             raise EndProgram
@@ -157,7 +165,7 @@ class HugeLaunches:
         addresses = exact_data(ptrs)
         lanes = np.asarray(exact_data(mask) if isinstance(mask, TensorHandle) else mask, bool)
         lanes = np.broadcast_to(lanes, addresses.shape)
-        if self._is_sampling and lanes.any():
+        if self._has_large_tensor and lanes.any():
             highest = int(addresses[lanes].max())
             for name, (first, end) in self._spans.items():
                 if first <= highest < end:
@@ -166,7 +174,7 @@ class HugeLaunches:
         return TensorHandle(addresses, ptrs.dtype), TensorHandle(lanes, interpreter.tl.int1)
 
     def _note_access(self, name: str, ptrs: Any, lanes: np.ndarray, is_store: bool) -> None:
-        """Record an access to a tensor: how far it reaches, and whether it overflows."""
+        """Update `has_passed_limit` and `overflows` for the active `lanes` of one access."""
         (first, end), tensor = self._spans[name], self._tensors[name]
         exact_addresses, real_addresses = (
             x[lanes].astype(np.int64) for x in (exact_data(ptrs), ptrs.data)
@@ -174,7 +182,8 @@ class HugeLaunches:
         if exact_addresses.max() - first >= _INT32_LIMIT * tensor.dtype.itemsize:
             self.has_passed_limit = True
             self._unreached.discard((first, end))
-        # A hash that wraps on purpose, and is then reduced to an index, stays inside the tensor.
+        # An overflow leaves the tensor, or misses by a multiple of 2^32. A hash that wraps on
+        # purpose, and is then reduced to an index, does neither.
         has_wrapped = (
             (real_addresses < first)
             | (real_addresses >= end)

@@ -20,7 +20,7 @@ import torch
 
 from .scoped import Scoped
 
-# The interpreter holds these as bytes. The keys are Triton's names.
+# The float8 dtypes, by Triton's names for them. The interpreter holds their values as bytes.
 FLOAT8S = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
@@ -133,7 +133,7 @@ class KernelTrace(Scoped):
         self.launches: list[TracedLaunch] = []
         self.functions: dict[Callable[..., Any], None] = {}  # the user's kernels and helpers
         self.is_cut_short = False
-        self._values: dict[int, tuple[Any, Value]] = {}  # by the id of a handle, which is kept
+        self._values: dict[int, tuple[Any, Value]] = {}  # by id, with the handle to keep it alive
         self._deadline = deadline
         self._is_inside_an_operation = False
 
@@ -157,7 +157,11 @@ class KernelTrace(Scoped):
         return self._values[id(handle)][1]
 
     def record(self, name: str, call: Callable[[], Any], inputs: Any) -> Any:
-        """Return `call()`, and record it as one operation, without the operations inside it."""
+        """Return `call()`, and add it to the trace as one operation, `name`, on `inputs`.
+
+        Operations inside another one, or before the first launch, are not added. Raise TooLongError
+        past the deadline or the limit on operations.
+        """
         from triton.runtime.interpreter import interpreter_builder
 
         if self._is_inside_an_operation or not self.launches:

@@ -26,7 +26,7 @@ def install(launch: Callable[..., Any]) -> None:
         kernel.pre_run_hooks = hooks
 
     class InterpretedFunction(original_class, JITFunction):  # type: ignore[misc, valid-type]
-        __name__ = ""  # the interpreter's cannot be set
+        __name__ = ""  # hides the interpreter's read-only property, since `JITFunction` sets it
         __hash__ = object.__hash__
         __getitem__ = lambda self, grid: KernelInterface.__getitem__(self, grid)  # noqa: E731
 
@@ -36,7 +36,7 @@ def install(launch: Callable[..., Any]) -> None:
 
         @functools.cached_property
         def cache_key(self) -> str:
-            """Return a key that no compiled kernel has, so that no GPU uses tuning made here."""
+            """Return a key that no compiled kernel has, so no GPU reuses this autotuning."""
             return hashlib.sha256(f"interpreted {self.src}".encode()).hexdigest()
 
         def rewrite(self) -> Any:

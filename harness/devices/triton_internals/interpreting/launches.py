@@ -86,6 +86,7 @@ class Launcher:
     def __init__(self, vendor: Vendor) -> None:
         self._vendor = vendor
         self._front_end = FrontEnd(vendor, lambda: InterpreterProgress.current.compiling())
+        # If the front end is not like the vendor's, it is asked only after the interpreter fails.
         self._compiles_first = self._front_end.speaks_for_vendor
         # The front end's answer for each launch.
         self._answer = functools.cache(self._front_end.answer)
@@ -111,9 +112,10 @@ class Launcher:
 
         next_program = patch(interpreter.InterpreterBuilder, "set_grid_idx", set_grid_idx, *"xyz")
         patch(interpreter.InterpreterBuilder, "create_inline_asm", inline_asm)
-        # The arguments are on the host already, and a GPU takes any that has a `data_ptr`.
+        # The interpreter would copy the arguments to the host. They are there already, and as on a
+        # GPU they may be any objects with a `data_ptr`.
         patch(interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
-        # A GPU's memory is not copied back after a launch, so this must not count as a write.
+        # Nor are they copied back afterwards, which would count as a write to every input.
         patch(interpreter.GridExecutor, "_restore_args_dev", lambda *_: None)
 
     def run(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
@@ -155,7 +157,11 @@ class Launcher:
         return CompiledKernel(kernel, arguments)
 
     def _check_launch(self, kernel: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
-        """Raise if the vendor or its compiler refuses the launch, or if it cannot run here."""
+        """Raise if the vendor or its compiler refuses the launch, or if it cannot run here.
+
+        The compiler is not asked about an edited kernel, or when only chosen programs run. The
+        launch's programs are charged to the budget, unless `_run_chosen` will charge them singly.
+        """
         limits.check_launch(self._vendor, grid, RunningLaunch.current.warps)
         for tensor in _tensors_in(arguments.values()):
             limits.check_dtype(self._vendor, str(tensor.dtype).removeprefix("torch."))
@@ -169,7 +175,10 @@ class Launcher:
             ProgramBudget.current.spend_programs(math.prod(grid))
 
     def _require_compiles(self, kernel: Any, arguments: dict[str, Any]) -> None:
-        """Raise CompilationError if the compiler's front end refuses the launch."""
+        """Raise CompilationError if the compiler's front end refuses the launch.
+
+        If the front end cannot be asked, note that in `CompilerLog` and let the launch run.
+        """
         try:
             launch = describe(kernel, arguments, "", divisibility=False)
         except Exception:  # it holds something that cannot be sent to the compiler's process

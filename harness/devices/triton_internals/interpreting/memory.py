@@ -1,7 +1,7 @@
 """Loads and stores in the interpreter: poison in masked lanes, and no access outside a tensor.
 
-Poison is a recognisable value, such as NaN, that is loaded where a GPU would load garbage. A lane
-is one element of a tile, and it is stray if its address is outside every tensor of the launch.
+Poison is loaded where a GPU would load garbage. A lane is stray if its address is outside every
+tensor of the launch.
 """
 
 import inspect
@@ -87,7 +87,10 @@ def install(vendor: Vendor) -> None:
     """Patch loads, stores and atomics, and hold tiles and dtypes to the limits of `vendor`."""
 
     def masked_load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **kwargs: Any) -> Any:
-        """Load as a GPU may: poison in undefined lanes, and old values where programs race."""
+        """Load as a GPU may: poison in undefined lanes, and old values where programs race.
+
+        A lane is undefined if it is masked and the load has no `other`, or if it is stray.
+        """
         launch, poison = RunningLaunch.current, LoadPoison.current
         element = ptrs.get_element_ty()
         dtype = interpreter._get_np_dtype(element)
@@ -101,7 +104,7 @@ def install(vendor: Vendor) -> None:
             garbage = _filled(ptrs.data, poison.outside_byte, dtype)
             other = TensorHandle(np.where(stray, garbage, other.data), element)
             mask = TensorHandle(_active_lanes(mask, ptrs) & ~stray, tl.int1)
-        if kwargs.get("is_volatile", rest[-1:] == (True,)):
+        if kwargs.get("is_volatile", rest[-1:] == (True,)):  # it may order the programs
             launch.races.stop()
         if (lanes := _active_lanes(mask, ptrs)).any():
             launch.note_tile(ptrs.data.flat[0])
@@ -166,7 +169,7 @@ def install(vendor: Vendor) -> None:
         atomic = patch(InterpreterBuilder, name, call)
 
     def int_to_ptr(self: Any, *args: Any) -> TensorHandle:
-        RunningLaunch.current.storages = ()  # it may point at a tensor that is no argument
+        RunningLaunch.current.storages = ()  # it may point at any tensor, so check no address
         return to_pointer(self, *args)
 
     def cast_impl(self: Any, source: TensorHandle, to: Any) -> TensorHandle:
@@ -175,7 +178,8 @@ def install(vendor: Vendor) -> None:
         return cast(self, source, to)
 
     def reduce_impl(self: Any, inputs: Any) -> Any:
-        # A reduction holds its operand and the value that it was made from, or its own scratch.
+        # A reduction needs room for two tiles: its operand, and either the tile that the operand
+        # was computed from or the reduction's scratch space.
         limits.check_tile(vendor, 2 * inputs[0].handle.data.nbytes, RunningLaunch.current.warps)
         return reduce(self, inputs)
 

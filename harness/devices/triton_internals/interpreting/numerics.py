@@ -58,7 +58,8 @@ def to_bfloat16(data: np.ndarray) -> TensorHandle:
 def saturating_cast(data: np.ndarray, to: Any) -> TensorHandle:
     """Convert floats to the integer dtype `to` as a GPU does.
 
-    A GPU converts to at least 16 bits and clamps to that range, whereas NumPy wraps.
+    A GPU converts to at least 16 bits and clamps to that range, whereas NumPy wraps. NaN becomes 0,
+    except that it sets only the top bit in 64 bits, and in 32 bits if it is a float64.
     """
     target = np.iinfo(f"{'' if to.is_int_signed() else 'u'}int{max(to.primitive_bitwidth, 16)}")
     wide = np.nan_to_num(np.asarray(data, np.float64))
@@ -255,13 +256,13 @@ def _add_tf32_dot() -> None:
 
 
 def _note_sums_in_half() -> None:
-    """Report additions in half precision, and values that are rounded to it and widened again."""
+    """Tell `PrecisionLog` of additions in half precision, and of values rounded to it and back."""
 
     def is_half(handle: TensorHandle) -> bool:
         return handle.dtype.scalar.name in ("fp16", "bf16")
 
     def report_half_operand(name: str, operand: int) -> None:
-        """Make the operation `name` report when its argument at index `operand` is half."""
+        """Make the operation `name` log it when its argument at index `operand` is half."""
 
         def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
             if is_half(args[operand]):

@@ -13,7 +13,8 @@ class Overrides(Scoped):
 
     Parameters:
         functions: The edited version of each kernel or helper, by its original Python function.
-        constants: Other arguments, by kernel and parameter, as in `{("softmax", "BLOCK"): 512}`.
+        constants: Values that replace a launch's arguments, by kernel and parameter, as in
+            `{("softmax", "BLOCK"): 512}`.
     """
 
     current: ClassVar["Overrides"]

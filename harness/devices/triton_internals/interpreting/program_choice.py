@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from .scoped import Scoped
 
-Index = tuple[int, ...]  # of a program, or the sizes of a grid; there are always three axes
+Index = tuple[int, ...]  # a program's index or a grid's sizes, always on three axes
 
 
 class EndProgram(BaseException):

@@ -59,6 +59,7 @@ def install() -> None:
         NumPy adds float16 in float32, lacks bfloat16, and takes NaN for the greatest value.
         """
         data = inputs[0].handle.data
+        # A reduction with a second input, such as argmax, picks an index.
         picks_among_nan = len(inputs) > 1 and data.dtype.kind == "f" and np.isnan(data).any()
         if picks_among_nan or inputs[0].dtype in (tl.bfloat16, tl.float16):
             return reduce_in_a_tree(self, inputs)
@@ -81,10 +82,10 @@ def install() -> None:
 
     def min_max(self: Any, input: Any, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
         """Drop NaN, as a GPU does. The interpreter of Triton 3.4 keeps it."""
-        dropping = {np.max: np.fmax.reduce, np.min: np.fmin.reduce}.get(
+        ignoring_nan = {np.max: np.fmax.reduce, np.min: np.fmin.reduce}.get(
             val_reduce_op, val_reduce_op
         )
-        return extreme_by_numpy(self, input, dropping, idx_reduce_op)
+        return extreme_by_numpy(self, input, ignoring_nan, idx_reduce_op)
 
     def support_bfloat16(name: str) -> None:
         """Make the scan `name` use `scan_by_doubling` for bfloat16, which NumPy lacks."""

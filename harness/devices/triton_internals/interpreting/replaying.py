@@ -84,7 +84,7 @@ class Replayed:
 
 
 class _AtenOps(TorchDispatchMode):
-    """Passes each aten op that computes or copies to `record`."""
+    """Hands each aten op, except for views, to the function `record`, which runs it."""
 
     def __init__(self, record: Callable[..., Any]) -> None:
         super().__init__()
@@ -129,8 +129,8 @@ class Recording(Scoped):
         self._latest: Memory = {}  # each storage's contents when they were last copied
         self._bytes = self.stray_stores = 0
         self._poison = LoadPoison()  # the bytes that undefined lanes load, as in the recorded call
-        # Earlier replays, by the edited statement and whether the edit is an addition, and then by
-        # the values that the edit gave.
+        # Earlier replays, by the edited statement and whether the edit adds code after it, and then
+        # by the digests of the values that the edit gave.
         self._replays: dict[tuple[Statement, bool], dict[Any, Replayed]] = {}
         self._stays_in_arguments = True  # whether kernels touch only their arguments' memory
 
@@ -182,7 +182,7 @@ class Recording(Scoped):
     def launching(
         self, grid: tuple[int, ...], storages: Sequence[torch.UntypedStorage]
     ) -> Iterator[None]:
-        """Record the launch that runs in the block."""
+        """Add the launch in the block as an event, with its storages' contents before and after."""
         launch, self._poison = RunningLaunch.current, LoadPoison.current
         event = _Event(self._snapshot(storages), grid=grid, warps=launch.warps)
         self._events.append(event)
@@ -229,9 +229,9 @@ class Recording(Scoped):
     def _leave_out_idle_programs(self) -> None:
         """Keep replays from running idle programs, which store only zeros, if a launch has many.
 
-        All but two of them are run once now, and their writes become part of the memory that the
-        launch starts from. A persistent kernel starts a program for each SM, and a small input has
-        work for only a few.
+        A persistent kernel starts a program for each SM, and a small input has work for only a few.
+        Two idle programs stay in the replays. The others are run once now, and their writes become
+        part of the memory that the launch starts from.
         """
         busy = set()
         for operation in self.trace.operations:

@@ -136,7 +136,11 @@ def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
 
 
 class Source:
-    """The statements of a kernel or a helper that the interpreter has run before."""
+    """The statements of a kernel or a helper.
+
+    The interpreter must have run the function before, which puts the names that its rewritten code
+    needs among the function's globals.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, definition = function, source_of(function)

@@ -5,8 +5,8 @@ edit, and notes what each statement read and what it gave, as a `Step`. In a lat
 that reads the same values gives the same ones, and so only those that an edit affects are run
 again. Values are compared by their digests, which are small keys such as hashes.
 
-The first run is the one in which `KernelTrace.current` is set. The trace is a list of every
-operation that the interpreter does. A helper is a `@triton.jit` function that a kernel calls.
+The first run is the one in which `KernelTrace.current` is set, which lists every operation that the
+interpreter does. A helper is a `@triton.jit` function that a kernel calls.
 """
 
 import ast
@@ -78,12 +78,13 @@ class Stepper:
         stale_storages: The storages whose contents may not be those that the first run loaded.
         max_steps: A run raises TooLongError after this many statements.
         edit_digests: The digests of the values that the edit has given so far in this run.
-        known_edit_digests: Those digests for each whole earlier run with an edit of the same
+        known_edit_digests: The final `edit_digests` of each earlier run that edited the same
             statement.
         statements_run: The first run adds each statement to this set.
         scopes: For each statement that ran in the first run, the variables as it first saw them.
-        scopes_after: Likewise, as it first left them.
+        scopes_after: For each such statement, the variables after it first ran.
         operations: For each such statement, its operations in the trace, with those of its helpers.
+        on_program: The first run calls this with the kernel and its arguments as a program starts.
     """
 
     def __init__(self, sources: Sequence[Source], replacement: Replacement | None = None) -> None:
@@ -201,7 +202,11 @@ class Stepper:
     def _run_and_record(
         self, statement: Statement, key: Any, scope: Scope, digests: Scope, traced: list[Operation]
     ) -> None:
-        """Run a statement in the first run, and keep its step if that can be reused."""
+        """Run a statement in the first run, and keep what it did as a `Step` in `steps[key]`.
+
+        A step is not kept for an atomic or a `for`, which must run again each time. `traced` is the
+        trace's list of operations, which grows while the statement runs.
+        """
         self.statements_run.add(statement)
         if statement not in self.scopes:
             self.scopes[statement] = {name: scope[name] for name in digests if name in scope}

@@ -26,13 +26,13 @@ def _is_block(value: Any) -> bool:
     return isinstance(value, tl.tensor) and value.type.is_block()
 
 
-def _logical(conjunction: bool, first: Callable[[], Any], *rest: Callable[[], Any]) -> Any:
+def _logical(is_and: bool, first: Callable[[], Any], *rest: Callable[[], Any]) -> Any:
     """Evaluate `and` or `or`, lane by lane for masks, where Python would keep only one operand."""
     result = first()
     for operand in rest:
         if _is_block(result):
-            result = result & operand() if conjunction else result | operand()
-        elif bool(result) == conjunction:
+            result = result & operand() if is_and else result | operand()
+        elif bool(result) == is_and:
             result = operand()
     return result
 
@@ -43,8 +43,8 @@ def _visit_bool_op(self: ast.NodeTransformer, node: ast.BoolOp) -> ast.AST:
         posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[]
     )
     operands = [ast.Lambda(no_parameters, self.visit(value)) for value in node.values]
-    conjunction = ast.Constant(isinstance(node.op, ast.And))
-    return _helper_call("logical", conjunction, *operands)
+    is_and = ast.Constant(isinstance(node.op, ast.And))
+    return _helper_call("logical", is_and, *operands)
 
 
 def _negated(value: Any) -> Any:
@@ -58,7 +58,7 @@ def _visit_unary_op(self: ast.NodeTransformer, node: ast.UnaryOp) -> ast.AST:
     return _helper_call("negated", self.visit(node.operand))
 
 
-def _extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _min_or_max(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Evaluate `min` or `max`, lane by lane for tensors, where Python would pick one of them.
 
     A module may have a function of its own under either name, as Triton's does.
@@ -72,7 +72,7 @@ def _extreme(builtin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _visit_call(self: ast.NodeTransformer, node: ast.Call) -> ast.AST:
     self.generic_visit(node)
     if isinstance(node.func, ast.Name) and node.func.id in ("min", "max"):
-        return _helper_call("extreme", node.func, *node.args, keywords=node.keywords)
+        return _helper_call("min_or_max", node.func, *node.args, keywords=node.keywords)
     return node
 
 
@@ -84,6 +84,7 @@ def _loop(iterator: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     if iterator not in (range, tl.range):
         yield from iterator(*args, **kwargs)
         return
+    # `args` is (end,), (start, end) or (start, end, step). The start defaults to 0, the step to 1.
     *bounds, step = (*args, None)[:2] if len(args) == 1 else (*args, None)[:3]
     step = kwargs.get("step", step) if step is None else step
     semantic = interpreter.interpreter_semantic
@@ -154,7 +155,7 @@ def _helper_call(name: str, *args: ast.expr, keywords: Sequence[ast.keyword] = (
 def install() -> None:
     """Extend the interpreter's rewrite of kernels, and patch the language once and for all."""
     # The interpreter's globals are copied into each kernel's.
-    for helper in (_logical, _negated, _extreme, _loop, _assigned, _value_of):
+    for helper in (_logical, _negated, _min_or_max, _loop, _assigned, _value_of):
         setattr(interpreter, f"_harness{helper.__name__}", helper)
     transformer = interpreter.ASTTransformer
     transformer.visit_BoolOp, transformer.visit_UnaryOp = _visit_bool_op, _visit_unary_op
@@ -169,8 +170,9 @@ def install() -> None:
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
-    # The language is patched anew for every call of a helper, which is most of a program's cost.
-    # A worker never compiles, so it is done once, before a library can keep a function of it.
+    # Triton swaps its interpreted functions into `tl` for every call of a `@triton.jit` function,
+    # which is most of a program's cost. This process never compiles, so the swap is made once, and
+    # before a library can keep a reference to one of the compiled versions.
     permanent = SimpleNamespace(restore=lambda: None)
     patch_language = patch(interpreter, "_patch_lang", lambda function: permanent, "fn")
     unpatched = {module: dict(vars(module)) for module in (tl, tl.core, tl.math)}
@@ -179,6 +181,7 @@ def install() -> None:
     tl.core.range = tl.range
     tl.static_range = tl.core.static_range = lambda *args, **kwargs: tl.range(*args, **kwargs)
     hints.install()
+    # Each replacement takes its original's name, by which the compiler's process imports it.
     for module, members in unpatched.items():
         for name, member in vars(module).items():
             if member is not members.get(name) and inspect.isfunction(member):

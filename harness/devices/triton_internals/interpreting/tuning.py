@@ -15,7 +15,7 @@ _TRIAL_PROGRAMS = 4  # nobody reads a trial's results, so a few programs are eno
 
 
 def install(vendor: Vendor) -> None:
-    """Make every autotuner try one config, which `vendor` accepts if any does."""
+    """Make every autotuner try only one config, if possible within `vendor`'s limit on warps."""
 
     def winner_first(self: Any, kwargs: Any) -> list[Any]:
         """Sort the configs by a hash of the arguments, so that each shape tries its own config."""
@@ -32,8 +32,8 @@ def install(vendor: Vendor) -> None:
     def one_trial(self: Any, *args: Any, **kwargs: Any) -> list[float]:
         """Run the first config that compiles, and give it the best time.
 
-        The trial is really run, because it spoils a buffer that the kernel adds to, unless the
-        autotuner is told to reset that buffer.
+        Later configs are not run, and get a worse time. The one trial is really run because, as on
+        a GPU, it then exposes a kernel that adds to a buffer which the autotuner does not reset.
         """
         if getattr(self, "_tried", False):
             return [2.0] * 3
