@@ -58,7 +58,8 @@ def to_bfloat16(data: np.ndarray) -> TensorHandle:
 def saturating_cast(data: np.ndarray, to: Any) -> TensorHandle:
     """Convert floats to the integer dtype `to` as a GPU does.
 
-    A GPU converts to at least 16 bits and clamps to that range, whereas NumPy wraps.
+    A GPU converts to at least 16 bits and clamps to that range, whereas NumPy wraps. NaN becomes 0,
+    except that it sets only the top bit in 64 bits, and in 32 bits if it is a float64.
     """
     target = np.iinfo(f"{'' if to.is_int_signed() else 'u'}int{max(to.primitive_bitwidth, 16)}")
     wide = np.nan_to_num(np.asarray(data, np.float64))
@@ -70,6 +71,11 @@ def saturating_cast(data: np.ndarray, to: Any) -> TensorHandle:
             np.isnan(data), np.array(-(2 ** (target.bits - 1))).astype(target.dtype), clamped
         )
     return TensorHandle(clamped.astype(interpreter._get_np_dtype(to)), to)
+
+
+def unrounded_fma(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Return `a * b + c` in a wider dtype, so that the caller can round it only once."""
+    return a.astype(np.longdouble if c.dtype == np.float64 else np.float64) * b + c
 
 
 def _patch_bfloat16() -> None:
@@ -98,7 +104,7 @@ def _patch_bfloat16() -> None:
         """Multiply and add with one rounding, as a fused multiply-add does."""
         dtype = operands[2].dtype.scalar
         a, b, c = (widen(operand).data for operand in operands)
-        exact = a.astype(np.longdouble if dtype == tl.float64 else np.float64) * b + c
+        exact = unrounded_fma(a, b, c)
         return (
             to_bfloat16(exact)
             if dtype == tl.bfloat16
@@ -250,13 +256,13 @@ def _add_tf32_dot() -> None:
 
 
 def _note_sums_in_half() -> None:
-    """Report additions in half precision, and values that are rounded to it and widened again."""
+    """Tell `PrecisionLog` of additions in half precision, and of values rounded to it and back."""
 
     def is_half(handle: TensorHandle) -> bool:
         return handle.dtype.scalar.name in ("fp16", "bf16")
 
     def report_half_operand(name: str, operand: int) -> None:
-        """Make the operation `name` report when its argument at index `operand` is half."""
+        """Make the operation `name` log it when its argument at index `operand` is half."""
 
         def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
             if is_half(args[operand]):
