@@ -54,6 +54,8 @@ TRIES_S = 5.0
 # A script cannot tell compiling from hanging, so its time limit allows this long for compiling.
 _COMPILE_S = 600
 _COMPILE_BEFORE_HANG_S = 15  # the allowance on a GPU when the fault itself is a hang
+# A script's time limit is at most this, since `signal.alarm` takes a C int and `inf` is no literal.
+LONGEST_TIMEOUT_S = 1e9
 
 
 class _Source(str):
@@ -101,6 +103,7 @@ def script(
     compile_s = _COMPILE_S
     if kind == Kind.HANG:
         compile_s = _COMPILE_BEFORE_HANG_S if under_test.adapter.on_gpu else 0
+    timeout_s = min(request.timeout_s, LONGEST_TIMEOUT_S)
     template = Path(__file__).with_name("repro.py.jinja").read_text()
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["repr"] = repr
@@ -116,8 +119,8 @@ def script(
         spec_files=request.spec_files,
         function=function,
         tolerance=under_test.tolerance,
-        timeout_s=request.timeout_s,
-        call_limit_s=math.ceil(request.timeout_s + compile_s),
+        timeout_s=timeout_s,
+        call_limit_s=math.ceil(timeout_s + compile_s),
         tries=TRIES,
         tries_s=TRIES_S,
         root=request.root,

@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
@@ -66,6 +67,16 @@ def test_repro_fails_until_the_fault_is_fixed(project, module, function, op, nee
     assert "Traceback" not in unfixed.stderr or function == "asserts_on_dim"
     (project.folder / "mine.py").write_text(f"from plain_torch import {op}  # fixed\n")
     assert project.script(script, tries=3).returncode == 0
+
+
+def test_a_check_with_no_time_limit_writes_a_repro_that_runs(project: Any) -> None:
+    mine = project.folder / "mine.py"
+    mine.write_text("def prod(x, *, dtype=None):\n    return x.prod(dtype=dtype) + 1\n")
+    flags = ("--shape", "3", "--dtype", "float32", "--timeout", "inf")
+    (fault,) = project.check("mine.py", *flags)["faults"]
+    assert fault["repro_status"] == 1
+    mine.write_text("def prod(x, *, dtype=None):\n    return x.prod(dtype=dtype)\n")
+    assert project.script(Path(fault["repro"]), tries=3).returncode == 0
 
 
 def test_a_repro_shows_a_small_error_in_all_its_digits(project):

@@ -36,7 +36,7 @@ from ...model.case import Case
 from ...model.errors import root_cause
 from ...model.faults import CaseEndedError, FaultClass, Kind
 from ...workers.setup import Setup
-from ..repro import TRIES, TRIES_S, arguments_source
+from ..repro import LONGEST_TIMEOUT_S, TRIES, TRIES_S, arguments_source
 from ..requests import Script, WriteRepro
 from . import importing, tensors
 from .checks import Check, checks_for, worst_element_check
@@ -277,7 +277,7 @@ class ScriptWriter:
             "vendor": self._setup.vendor,
             "emulate": self._setup.emulate,
             "bound_scale": tolerance.scale,
-            "timeout_s": request.timeout_s,
+            "timeout_s": min(request.timeout_s, LONGEST_TIMEOUT_S),
             "tries": TRIES,
             "tries_s": TRIES_S,
         }
