@@ -1,8 +1,4 @@
-"""Checking and timing a function from a user's own tests, in the caller's process.
-
-A case is one input for an op: its shapes, dtype, layouts and seed. A fault is one thing that is
-wrong with a call, and a finding is the report of one bug, with the smallest call that shows it.
-"""
+"""Checking and timing a function from a user's own tests, in the caller's process."""
 
 import os
 import random
@@ -105,7 +101,7 @@ def assert_matches(
         raise AssertionError(_text_of(findings))
     if outcome.status not in JUDGED:
         raise HarnessError(f"{call} was not judged: {outcome.reason}")
-    if unchecked_gradients:
+    if unchecked_gradients:  # the reason why the backward pass was not checked
         warnings.warn(f"{call}: {unchecked_gradients}", stacklevel=2)
 
 
@@ -164,7 +160,10 @@ def _judge_and_time(
     store: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Result:
-    """Judge the function on one case, time it if `timed`, and return the public `Result`."""
+    """Judge the function on one case, time it if `timed`, and return the public `Result`.
+
+    The other parameters are those that `judge` lists under `case`.
+    """
     spec = op if isinstance(op, Spec) else load_specs()[one_of("op", op_named(op), load_specs())]
     case = spec.inputs.requested_case(shape, dtype_named(dtype), keywords)
     case = case.replace(seed=seed, scenario=GRADIENT if gradient else "")

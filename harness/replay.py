@@ -1,7 +1,6 @@
 """What a repro script calls: `replay` to check a case again, and `emulate` for a fake GPU.
 
-A case is one input for an op. The fake GPU lets code that asks for a GPU run on the CPU, with its
-kernels in Triton's interpreter.
+The fake GPU lets code that asks for a GPU run on the CPU, with its kernels in Triton's interpreter.
 """
 
 import atexit
@@ -78,7 +77,11 @@ def replay(
         case: The case, as `Case.to_json` gives it.
         kind: The kind of fault that was found.
         vendor, emulate, spec_files: As `--vendor`, `--emulate` and `--spec`.
-        bound_scale, precision, overwrites, masked_lanes_are_zero, sizes: As in `Tolerance`.
+        bound_scale: The factor by which the user has widened the error bound.
+        precision: The lower precisions, such as tf32, that the implementation may compute in.
+        overwrites: The arguments that it may use as scratch memory.
+        masked_lanes_are_zero: Whether it may rely on 0 from a masked load with no `other`.
+        sizes: For each named size that it restricts, the only values that it supports.
         threads: The number of torch's CPU threads, on which the order of summation depends.
         timeout_s: The seconds after which a call counts as a hang.
         after: Cases to run first, for a fault that depends on earlier calls.
@@ -112,7 +115,9 @@ def replay(
     )
     try:
         running_pool = None
-        if checker := LENT_CHECKERS.get(name):  # a running check is trying this script
+        # A running check that is trying out this script lends it the check's own workers.
+        if checker := LENT_CHECKERS.get(name):
+            # Hollow tensors work only in the interpreter.
             is_hollow = case.get("invariant") == LARGE_SIZES
             running_pool = checker.interpreting_pool if is_hollow else checker.pool
         with (
@@ -125,6 +130,7 @@ def replay(
                 return ask_verdict(worker, Judge(name, parsed, tolerance, patient=True), timeout_s)
 
             def judge(stored_case: dict[str, Any]) -> Outcome:
+                """Judge a case in a worker, or in two if it compares bits between processes."""
                 if (parsed := Case.from_json(stored_case)).invariant == NEW_PROCESS:
                     return pool.submit(compare_processes, [parsed], ask, True).result()[parsed]
                 return pool.submit(ask, parsed).result()
@@ -142,7 +148,7 @@ def replay(
     if outcome.status not in (Status.PASS, Status.FAULT):
         print(f"cannot tell: {outcome.reason}", file=sys.stderr)
         return 2
-    faults = outcome.unfixed_faults(kind)
+    faults = outcome.unfixed_faults(kind)  # a partial fix may have turned it into another kind
     if kind != Kind.RAISED and any(fault.exception in IMPORT_ERRORS for fault in faults):
         print(f"cannot run: {faults[0].actual}", file=sys.stderr)
         return 2

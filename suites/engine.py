@@ -1,9 +1,8 @@
 """The harness's engine as tests use it: a verdict or a timing for one case at a time.
 
-A case is one input for one op, and to judge it is to compare an implementation with the reference
-on it. The `job` is one run of the harness. Its `plan` lists the cases, its `executor` has a checker
-(a pool of worker processes) for each implementation, and its `journal` stores a record for each
-result. A `Sweep` times cases. A finding is the report of one bug, with its smallest input.
+The `job` is one run of the harness. Its `plan` lists the cases, its `executor` has a checker (a
+pool of worker processes) for each implementation, and its `journal` stores a record for each
+result. A `Sweep` times cases.
 """
 
 import collections
@@ -59,9 +58,9 @@ class Engine(contextlib.ExitStack):
         super().__init__()
         self.job = self.enter_context(open_job(Plan(settings), "pytest"))
         self.started = False  # whether any test has stored a record
-        self._unsubmitted: list[SuiteCase] = []
-        self._unjudged: set[SuiteCase] = set()
-        self._timed: list[Case] = []
+        self._unsubmitted: list[SuiteCase] = []  # announced, but not yet sent to a worker
+        self._unjudged: set[SuiteCase] = set()  # announced, but their tests have not yet run
+        self._cases_to_time: list[Case] = []
         self._pending: dict[SuiteCase, Future[Outcome]] = {}
         # By implementation, op and kind of fault: each finding, with its first fault.
         self._findings: dict[tuple[str, str, str], list[tuple[Finding, Fault]]] = (
@@ -75,6 +74,7 @@ class Engine(contextlib.ExitStack):
         plan, suite_cases = self.job.plan, list[SuiteCase]()
         for name in (impl.name for impl in plan.implementations):
             provided = self.job.executor.checker(name).provided
+            # An op that is not provided may still get tests, which are skipped and say so.
             ops = [op for op in plan.specs if op in provided or plan.settings.lists_if_absent(op)]
             if group == "invariant":
                 with_invariants = [op for op in ops if op in provided and plan.checks_invariants]
@@ -108,7 +108,7 @@ class Engine(contextlib.ExitStack):
     def expect(self, judged: Sequence[SuiteCase], timed: Sequence[SuiteCase]) -> None:
         """Announce the tests to come, so that workers can judge and compile ahead of them."""
         self._unsubmitted, self._unjudged = list(judged), set(judged)
-        self._timed = list(dict.fromkeys(suite_case.case for suite_case in timed))
+        self._cases_to_time = list(dict.fromkeys(suite_case.case for suite_case in timed))
 
     def judge(self, suite_case: SuiteCase) -> Record:
         """Judge a case, store its record and return it. Skip the test if the op is not provided."""
@@ -132,6 +132,7 @@ class Engine(contextlib.ExitStack):
             self._unsubmitted = [
                 later for later in self._unsubmitted if later.impl != suite_case.impl
             ]
+            # A case of each dtype, layout and so on goes first, and huge ones are spread out.
             cases = each_group_first(list(dict.fromkeys([suite_case.case, *ahead])))
             for case in self.job.plan.spread(cases):
                 if case.op in checker.provided:
@@ -140,11 +141,10 @@ class Engine(contextlib.ExitStack):
         return self._pending.pop(suite_case).result()
 
     def require_invariants(self, suite_op: SuiteCase) -> None:
-        """Judge and record an op's invariants, and fail the test if one of them is a fault.
+        """Judge an op's invariants, store their records, and fail the test if one is a fault.
 
-        An invariant is a property beyond one call's values, such as determinism. It is tested on
-        ordinary ("plain") cases that the implementation passes. With none of those, the test is
-        skipped.
+        An invariant is tested on ordinary ("plain") cases that the implementation passes. With none
+        of those, the test is skipped.
         """
         job, impl, op = self.job, suite_op.impl, suite_op.case.op
         checker = job.executor.checker(impl)
@@ -178,12 +178,11 @@ class Engine(contextlib.ExitStack):
             if self._sweep is None:
                 self._pending.clear()  # the sweep ends the workers that they wait for
                 self._sweep = Sweep(self.job)
-                self._sweep.warm(self._timed, quietly)
+                self._sweep.warm(self._cases_to_time, quietly)
             self.started = True
             if suite_case.case not in self._timings:
-                self._timings[suite_case.case] = self._sweep.time_all([suite_case.case])[
-                    suite_case.case
-                ]
+                timings = self._sweep.time_all([suite_case.case])
+                self._timings[suite_case.case] = timings[suite_case.case]
         except HarnessError as error:
             pytest.exit(f"harness: {error}", 2)
         if suite_case.impl not in self._timings[suite_case.case]:
@@ -198,9 +197,8 @@ class Engine(contextlib.ExitStack):
     def require_pass(self, suite_case: SuiteCase, record: Record) -> None:
         """Fail, xfail or skip the test, unless the case passed.
 
-        It fails on a fault that gates (one that makes `harness check` exit with 1), or on an error
-        of the harness. Any other fault is an expected failure, and a case with no verdict is
-        skipped.
+        It fails on a fault that gates, or on an error of the harness. Any other fault is an
+        expected failure, and a case with no verdict is skipped.
         """
         case, policy = suite_case.case, self.job.plan.policy
         if gating := [f for f in record.faults if policy.gates(case, f)]:
@@ -218,10 +216,10 @@ class Engine(contextlib.ExitStack):
 
     def _explain(self, suite_case: SuiteCase, fault: Fault) -> list[str]:
         """Return the lines of the fault's finding. Tests that fail for one cause share it."""
-        case, calls = suite_case.case, self.job.plan.specs[suite_case.case.op].inputs
+        case, op_inputs = suite_case.case, self.job.plan.specs[suite_case.case.op].inputs
         known = self._findings[suite_case.impl, case.op, fault.kind]
         for finding, first_fault in known:
-            if same_cause(calls, Case.from_json(finding.case), first_fault, case, fault):
+            if same_cause(op_inputs, Case.from_json(finding.case), first_fault, case, fault):
                 break
         else:
             (finding,) = explain(
@@ -233,13 +231,13 @@ class Engine(contextlib.ExitStack):
     def process_summary(self) -> dict[str, Any]:
         """Return what the closing lines need, in a form that xdist can send between processes.
 
-        That is the run's folder, its reach (how many cases were compared and left, and the
-        largest), and the known failures that now pass.
+        That is the run's folder, the counts of the cases that were and were not compared, and the
+        known failures that now pass.
         """
         plan, journal = self.job.plan, self.job.journal
-        reach = count_cases(journal.records, plan.elements, len(self._unjudged))
+        case_counts = count_cases(journal.records, plan.elements, len(self._unjudged))
         return {
             "folder": str(journal.run.folder),
-            "reach": msgspec.to_builtins(reach),
+            "case_counts": msgspec.to_builtins(case_counts),
             "now_passing": list(map(str, plan.policy.now_passing(journal.records))),
         }

@@ -1,7 +1,6 @@
 """The pytest plug-in: flags, a test for each case, and the stored run.
 
-A case is one input for one op. The `Engine` checks ("judges") and times the cases in worker
-processes, and stores the results as one run of the harness.
+The `Engine` judges and times the cases in worker processes, and stores the results as one run.
 """
 
 from collections.abc import Generator, Iterator
@@ -26,7 +25,7 @@ _GROUPS = ("fixed", "generated", "gradient", "invariant", "timed")
 # Workers judge the other groups' cases before their tests start, but not these.
 _NOT_JUDGED_AHEAD = ("invariant_case", "timed_case")
 # These flags are for whole runs, or would clash with those of pytest and pytest-timeout.
-_NOT_HERE = ("failed", "exitfirst", "annotate", "against", "require_history", "ray", "timeout")
+_OMITTED_FLAGS = ("failed", "exitfirst", "annotate", "against", "require_history", "ray", "timeout")
 # With any of these options, the user has asked for pytest-benchmark's own tables.
 _TABLE_OPTIONS = ("verbose", "columns", "compare", "histogram", "cprofile")
 _ACTIONS = {list: {"action": "append"}, bool: {"action": "store_true"}}
@@ -35,7 +34,7 @@ _ACTIONS = {list: {"action": "append"}, bool: {"action": "store_true"}}
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("harness")
     for name, flag in FLAGS.items():
-        if name not in _NOT_HERE:
+        if name not in _OMITTED_FLAGS:
             how: Any = _ACTIONS.get(flag.kind, {"type": flag.kind})
             group.addoption(option_name(name), dest=f"harness_{name}", help=flag.text, **how)
 

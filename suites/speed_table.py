@@ -18,7 +18,7 @@ def _mean(values: Sequence[float | None], template: str) -> str:
 def _row(records: Sequence[Record]) -> dict[str, str]:
     """Return the cells of one implementation's timed cases of one op."""
     speedups = [record.speedup for record in records if record.speedup]
-    in_graphs = [
+    speedups_in_cuda_graphs = [
         r.aten_graph_time_us / r.graph_time_us
         for r in records
         if r.graph_time_us and r.aten_graph_time_us
@@ -26,6 +26,7 @@ def _row(records: Sequence[Record]) -> dict[str, str]:
     with_aten = [record for record in records if record.aten_time_us] or records
     extra = [record.extra_bytes for record in records if record.extra_bytes is not None]
     aten_extra = [r.aten_extra_bytes for r in records if r.aten_extra_bytes is not None]
+    # A record's `limit` is the resource that limits its speed.
     limits = collections.Counter(record.limit for record in records if record.limit)
     return {
         "op": records[0].op,
@@ -35,8 +36,9 @@ def _row(records: Sequence[Record]) -> dict[str, str]:
         "aten's": _mean([record.aten_time_us for record in with_aten], "{:,.1f}"),
         "speedup": _mean(speedups, "{:.2f}x"),
         "worst": f"{min(speedups):.2f}x" if speedups else "",
-        "in graphs": _mean(in_graphs, "{:.2f}x"),
+        "in graphs": _mean(speedups_in_cuda_graphs, "{:.2f}x"),
         "extra memory": bytes_text(max(extra)) if extra else "",
+        # The trailing space keeps this key apart from the one for aten's time.
         "aten's ": bytes_text(max(aten_extra)) if aten_extra else "",
         "usual limit": "".join(f"{limit} ({count})" for limit, count in limits.most_common(1)),
     }

@@ -32,6 +32,7 @@ class SessionVerdict:
         header = self._runs[0].header
         methods = {run.header.timing_method for run in self._runs} - {None}
         fixed = set.intersection(*(set(summary["now_passing"]) for summary in self._summaries))
+        counts = [CaseCounts(**summary["case_counts"]) for summary in self._summaries]
         return [
             f"{header.vendor}, {header.evidence}: {header.device}",
             *header.notes,
@@ -40,6 +41,6 @@ class SessionVerdict:
             *no_kernel_lines(ops_without_a_kernel(self._records)),
             *(f"Inconclusive: {doubt}." for doubt in self.doubts),
             *(f"run: {run.folder}" for run in self._runs),
-            str(total_case_counts([CaseCounts(**summary["reach"]) for summary in self._summaries])),
+            str(total_case_counts(counts)),
             *speed_lines(self._records),
         ]

@@ -1,8 +1,7 @@
 """`harness compare`. It needs no torch, unless it is to make runs.
 
 The baseline and the target are the two sides, and a `Side` holds the stored results of one vendor,
-GPU or run. A `Review` gives each case a verdict, such as "slower". A doubt is a reason why the
-comparison is inconclusive. Reference runs are the results that ship with the harness.
+GPU or run. A `Review` gives each case a verdict, such as "slower".
 """
 
 import dataclasses
@@ -62,6 +61,7 @@ def _review(baseline: Side, target: Side) -> Review | None:
         return None
 
     def pair_side(side: Side, newest: Run) -> reviews.PairSide:
+        """Return a side's newest run, its implementation, and the records of that run's code."""
         table = side.table
         return newest, table["impl"].iloc[0], records_in(table[~table["earlier_version"]])
 
@@ -69,8 +69,8 @@ def _review(baseline: Side, target: Side) -> Review | None:
     return reviews.review_of(series, run, target.table["impl"].iloc[0], baseline.label)
 
 
-def _note_differences(result: Comparison) -> None:
-    """Say for each case that both sides timed what differs between its kernels."""
+def _add_what_changed(result: Comparison) -> None:
+    """Add a column to the latency table that says how each case's kernels differ between sides."""
     baseline, target = (
         {r.case_id: r for r in records_in(side.rows(Measure.LATENCY)) if is_timed(r)}
         for side in (result.baseline, result.target)
@@ -81,7 +81,7 @@ def _note_differences(result: Comparison) -> None:
     ]
 
 
-def _todays_hash(name: str, impl: str | None) -> str | None:
+def _current_source_hash(name: str, impl: str | None) -> str | None:
     """Return the hash of the current source of `impl`, or None unless `name` is a vendor."""
     return resolve([impl])[0].version().source_hash if impl and name in VENDORS else None
 
@@ -98,7 +98,9 @@ def _program_run(store: Path, baseline: Choice) -> Run | None:
         if name in (run.vendor, run.header.device)
         if not impl or not {impl, name_of(impl)}.isdisjoint(run.header.implementations)
     ]
-    run = runs[-1] if runs else None if name in VENDORS else find_run(store, name)
+    if not runs and name in VENDORS:
+        return None
+    run = runs[-1] if runs else find_run(store, name)
     return run if run and calls_of(store, run) else None
 
 
@@ -120,7 +122,8 @@ def _run_missing(
 ) -> list[str]:
     """Make the runs that each vendor lacks, and return warnings for those that cannot be made.
 
-    With `any_profile`, a stored run counts whether it was quick, default or long.
+    With `any_profile`, a stored run counts whether it was quick, default or long. `captured` is the
+    folder of a program's calls, if those are to be the cases.
     """
     from ..runs.stages.missing import make_missing  # it imports torch
 
@@ -139,7 +142,7 @@ def _run_missing(
     baseline, target = choices
     warnings = make(*baseline, lambda case_id, kind: False)
     table = side_named(
-        Path(settings.store), *baseline, (), [], _todays_hash(*baseline), (), captured
+        Path(settings.store), *baseline, (), [], _current_source_hash(*baseline), (), captured
     ).table
     in_baseline = {(r.case_id, fault.kind) for r in records_in(table) for fault in r.failures}
     return warnings + make(*target, lambda case_id, kind: (case_id, kind) not in in_baseline)
@@ -168,6 +171,7 @@ def _store_warnings(result: Comparison, store: Path, choices: Sequence[Choice]) 
             f"{', '.join(others)}: choose with --impl."
         )
     for side in (result.baseline, result.target):
+        # The sides have no case in common, although the runs that ship with the harness might.
         if not result.shared and hides_reference_runs(side):
             warnings.append(
                 f"The store has runs for {side.label}, so its reference runs do not stand in; "
@@ -186,7 +190,7 @@ def compare(
 ) -> int:
     """Compare a target with a baseline, write the report, and return the exit status."""
     settings = load_settings(**flags)
-    store, not_made = Path(settings.store), []
+    store, warnings_from_running = Path(settings.store), []
     captured = None
     if program_run := _program_run(store, sides[0]):
         captured = calls_of(store, program_run)
@@ -197,9 +201,9 @@ def compare(
         if len(settings.impl) > 1 and not all(impl for _, impl in sides):
             raise HarnessError("the settings name several implementations: choose with --impl")
         sides = [(n, impl or (settings.impl[0] if n in VENDORS else None)) for n, impl in sides]
-        not_made = _run_missing(settings, sides, not flags["profile"], captured)
-    elif needless := [name for name in ("profile", "spec", "jobs") if flags[name]]:
-        raise HarnessError(f"--{needless[0]} is for the runs that --run-missing makes")
+        warnings_from_running = _run_missing(settings, sides, not flags["profile"], captured)
+    elif unused_flags := [name for name in ("profile", "spec", "jobs") if flags[name]]:
+        raise HarnessError(f"--{unused_flags[0]} is for the runs that --run-missing makes")
     if _are_plain_vendors(sides):
         configured = configured_impl(store, settings.impl)
         sides = [(name, configured) for name, _ in sides]
@@ -212,7 +216,7 @@ def compare(
             *side,
             ops,
             warnings,
-            _todays_hash(*side) if run_missing else None,
+            _current_source_hash(*side) if run_missing else None,
             dtypes,
             captured,
         )
@@ -227,9 +231,9 @@ def compare(
             "to pair them, give --baseline-impl and --target-impl"
         )
     result, review = compare_sides(baseline, target), _review(baseline, target)
-    _note_differences(result)
+    _add_what_changed(result)
     result.doubts.extend([*_version_doubts(result, sides), *compared.missed_on_target(result)])
-    result.warnings.extend([*not_made, *_store_warnings(result, store, sides)])
+    result.warnings.extend([*warnings_from_running, *_store_warnings(result, store, sides)])
     out = (
         out or store / "compare" / text.folder_name(f"{baseline.label}-{target.label}")
     ).resolve()

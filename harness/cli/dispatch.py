@@ -41,7 +41,8 @@ def _run(target: str, as_json: bool, flags: dict[str, Any]) -> int:
         if os.path.isfile(flags.get("cases") or "") and module != "nightly":
             from ..runs.workloads.files import screen
 
-            screen(Path(flags["cases"]))  # before the seconds that torch takes to import
+            # This refuses a malformed cases file before the seconds that torch takes to import.
+            screen(Path(flags["cases"]))
         if module in ("jobs", "nightly", "program") and "emulate" in flags and not flags["ray"]:
             start_workers(flags["vendor"], flags["emulate"])
         return getattr(import_command(module), function)(as_json, **flags)
@@ -50,6 +51,7 @@ def _run(target: str, as_json: bool, flags: dict[str, Any]) -> int:
         message = str(error) or _INTERRUPTED.format(command_to_continue)
         if isinstance(error, OSError) and error.filename:
             message = f"{error.strerror}: {str(error.filename)[:200]}"
+        # An interrupted run carries its id and its findings in `so_far`.
         return report_error(message, as_json, **getattr(error, "so_far", {}))
 
 

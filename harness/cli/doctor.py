@@ -34,6 +34,7 @@ _PACKAGES = (
 )
 _ADVICE = {
     "torch": "install the torch that your vendor supplies",
+    # CANN is Huawei's toolkit for Ascend, as CUDA is NVIDIA's.
     "cann": "source CANN's environment, as in `source /usr/local/Ascend/ascend-toolkit/set_env.sh`",
     "settings": "correct [tool.harness] in pyproject.toml",
     "harness": "send us this file",

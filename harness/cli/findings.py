@@ -1,8 +1,4 @@
-"""Findings as output: for a terminal, as JSON, and as annotations for GitHub.
-
-A finding is the report of one bug, with the smallest call that shows it and a repro script. It
-gates if it makes the command fail. A silent fault gives a wrong result with no error.
-"""
+"""Findings as output: for a terminal, as JSON, and as annotations for GitHub."""
 
 import os
 import textwrap
@@ -51,7 +47,10 @@ def _line_text(place: Place | None) -> str:
 
 
 def detail_lines(finding: Finding) -> Iterator[str]:
-    """Yield the lines under a finding's title."""
+    """Yield the lines under a finding's title. docs/reference/findings.md explains the labels.
+
+    The first four are set only in a check of a user's program, where they say which call was wrong.
+    """
     step = f"{finding.phase}, step {finding.step}" if finding.step else finding.phase
     parts = {
         "module": finding.module,
@@ -71,10 +70,10 @@ def detail_lines(finding: Finding) -> Iterator[str]:
     for index, place in enumerate(finding.where):
         kernel = f", in {place.kernel}" if place.kernel else ""
         location = f"{_short_path(place.file)}:{place.line}{kernel}"
-        conjunction = "and" if place.certain else "or"
+        conjunction = "and" if place.certain else "or"  # a line that is not certain is a guess
         yield labelled(conjunction if index else "where", f"{location}: {place.why}")
         yield labelled("", f"  {place.source}")
-    if finding.where_note:
+    if finding.where_note:  # why no line was found
         yield labelled("where", finding.where_note)
     if finding.repro:
         warning = repro_doubt(msgspec.to_builtins(finding))
@@ -95,13 +94,16 @@ def _title(finding: Finding) -> str:
     """Return the heading of a finding: its severity, op, kind of fault and number of cases."""
     severity = f"[{finding.severity}] " if finding.severity else ""
     cases = f"{counted(finding.cases, 'case')} of {finding.impl}"
-    if finding.severity and finding.gates and is_silent(finding.kind):
+    if finding.severity and finding.gates and is_silent(finding.kind):  # wrong, with no error
         cases += ", on ordinary input" if finding.ordinary_input else ", only on unusual input"
     return f"{severity}{finding.op}: {finding.kind} ({finding.category}), {cases}"
 
 
 def show(findings: Sequence[Finding]) -> None:
-    """Print the findings that gate, and count the others. `findings` come worst first."""
+    """Print the findings that gate, and count the others. `findings` come worst first.
+
+    If the findings that gate are in many ops, each cause is printed once, without the details.
+    """
     gating = [finding for finding in findings if finding.gates]
     if len({finding.op for finding in gating}) <= MAX_OPS:
         for finding in gating:
@@ -118,7 +120,7 @@ def show(findings: Sequence[Finding]) -> None:
             actual = textwrap.shorten(finding.actual, 140, placeholder=" ...")
             detail = f"its error is up to {finding.size}" if finding.size else actual
             say(f"  {_title(finding)}: {detail}")
-            if finding.kind is Kind.OFFSET_OVERFLOW:  # it is silent, so its line should be seen
+            if finding.kind is Kind.OFFSET_OVERFLOW:  # it raises no error, so show its line
                 say("\n".join(f"  {line}" for line in detail_lines(finding)))
 
 

@@ -39,11 +39,15 @@ def grade(
     untimed: bool,
     **flags: Any,
 ) -> int:
-    """Grade each solution, and return the exit status."""
+    """Grade each solution that the store has no grade for, and return the exit status.
+
+    A problem that is also named as a solution has its reference graded, as with `--references`.
+    """
     settings = load_settings({"against": "", "shape": (), "dim": "", "cases": ""}, **flags)
     if not (solutions or references):
         raise HarnessError("give a solution after the problem, or --references")
     others = [path for path in solutions or () if path.absolute() != problem.absolute()]
+    # `grades` are for the files that could not be made into pairs of a problem and a solution.
     pairs, grades = paired(problem, others, references or others != solutions)
     if not (pairs or grades):
         raise HarnessError("those files are all problems; give a solution, or --references")
@@ -55,7 +59,7 @@ def grade(
         start_workers(settings.vendor, settings.emulate, "harness.service.grading.server")
     from ..runs.stages.grade import Grader
 
-    where = {name: getattr(settings, name) for name in ("vendor", "emulate", "devices", "ray")}
+    hardware = {name: getattr(settings, name) for name in ("vendor", "emulate", "devices", "ray")}
     with (
         Grader(
             min_share=min_share,
@@ -64,7 +68,7 @@ def grade(
             memory=memory,
             untimed=untimed,
             jobs=settings.jobs,
-            **where,
+            **hardware,
         ) as grader,
         progress_bars() as progress,
     ):
@@ -96,7 +100,7 @@ def grade(
     return answer["exit_status"]
 
 
-def _answer(grades: list[Grade], on_gpu: bool, resumed: int, folder: Path) -> dict[str, Any]:
+def _answer(grades: list[Grade], is_timed: bool, resumed: int, folder: Path) -> dict[str, Any]:
     """Return the command's JSON: the grades, their counts, the scores and the exit status.
 
     `resumed` is the number of grades that were taken from the store.
@@ -107,16 +111,19 @@ def _answer(grades: list[Grade], on_gpu: bool, resumed: int, folder: Path) -> di
         f"{p:g}": round(
             sum(not p or (g.speedup or 0) > p for g in correct) / max(len(grades), 1), 4
         )
-        for p in (_FAST_P if on_gpu else _FAST_P[:1])
+        for p in (_FAST_P if is_timed else _FAST_P[:1])
     }
-    status = 1 if counts.keys() - {Verdict.CORRECT, Verdict.NOT_CHECKED} else 0
+    if counts.keys() - {Verdict.CORRECT, Verdict.NOT_CHECKED}:
+        status = 1
+    else:
+        status = 2 if not correct or Verdict.NOT_CHECKED in counts else 0
     return {
         "grades": msgspec.to_builtins(grades),
         "counts": {str(verdict): counts[verdict] for verdict in Verdict},
         "fast_p": fast_p,
         "resumed": resumed,
         "csv": str(folder / "grades.csv"),
-        "exit_status": status or 2 * (not correct or Verdict.NOT_CHECKED in counts),
+        "exit_status": status,
     }
 
 

@@ -1,7 +1,7 @@
 """The table of which invariants hold for which ops.
 
-An invariant is a property beyond one call's values, such as determinism. It is `promised` if the
-user has declared that it holds.
+An invariant is `promised` if the user has declared that it holds. A result's `holds` is None if
+that could not be checked.
 """
 
 import collections

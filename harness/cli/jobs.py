@@ -1,7 +1,6 @@
 """The commands that run an implementation and store a run.
 
-An implementation is the code under test. A job makes one run on one kind of device, in stages such
-as checking and timing. A finding is the report of one bug.
+A job makes one run on one kind of device, in stages such as checking and timing.
 """
 
 import contextlib
@@ -53,7 +52,11 @@ def note_findings_so_far(interrupted: Interrupted) -> None:
 
 
 def conclude(summaries: Sequence[JobSummary], as_json: bool, **more_json: Any) -> int:
-    """Write the report if the command has one, print the results, and return the exit status."""
+    """Write the report if the command has one, print the results, and return the exit status.
+
+    If the report has reviews, which compare these runs with earlier nights or with a base version,
+    the reviews decide the status.
+    """
     runs = [summary.run for summary in summaries]
     command, settings = runs[0].header.command, runs[0].settings
     all_findings = [finding for summary in summaries for finding in summary.findings]
@@ -70,7 +73,7 @@ def conclude(summaries: Sequence[JobSummary], as_json: bool, **more_json: Any) -
             print(findings.annotation(finding))
     if as_json:
         answer = {**summaries[0].to_json(), **more_json, "exit_status": status}
-        if settings.ray:
+        if settings.ray:  # a cluster gives a run for each kind of device
             answer["runs"] = [summary.to_json() for summary in summaries]
             answer["faults"] = msgspec.to_builtins(all_findings)
         if report:

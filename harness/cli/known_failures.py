@@ -25,8 +25,9 @@ def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
     source = find_run(folder, run) if run else next(reversed(checks), None)
     if source is None:
         raise HarnessError(f"{folder} has no {f'run {run}' if run else 'check'}")
-    if not source.complete or source.settings.failed:
+    if not source.complete or source.settings.failed:  # `--failed` tries only earlier failures
         warn([f"run {source.id} did not judge all its cases, so more may fail"])
+    # The base version of `--against` is not the code whose failures are to be listed.
     records = (record for record in source.records([]) if not record.impl.endswith(BASE))
     entries = known_failures.entries_of(records, known_failures.read(out) if out.is_file() else ())
     with writing_to(out):

@@ -1,8 +1,4 @@
-"""`harness ops`: the ops that can be judged, and what was inferred about each.
-
-An op's signature gives its parameters and how their sizes relate. The catalogue is the set of
-PyTorch's own operators that the harness can check.
-"""
+"""`harness ops`: the ops that can be judged, and what was inferred about each."""
 
 from typing import Any
 
@@ -54,6 +50,7 @@ def ops(as_json: bool, **flags: Any) -> int:
             for size in entry["sizes"][number] if entry["sizes"] else ():
                 say(f"  {size}")
         if not (entry["built_in"] or entry["op"].startswith(ATEN)):
+            # In a signature, T stands for the case's dtype.
             say(f"  T: {', '.join(entry['dtypes'])}")
             say(f"  the reference {'has a' if entry['gradient'] else 'has no'} gradient")
         for note in entry["notes"]:

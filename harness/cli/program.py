@@ -1,8 +1,6 @@
 """`harness check -- COMMAND`: run a user's program, and judge the calls that it makes.
 
-A signature is here an op with the shapes, strides, dtypes and options of one call. A finding is the
-report of one bug, and it gates if it makes the command fail. A doubt is a reason why the run is
-inconclusive. The calls of least margin are those that passed nearest to their error bound.
+A signature is here an op with the shapes, strides, dtypes and options of one call.
 """
 
 import sys
@@ -71,7 +69,7 @@ def check(as_json: bool, command: list[str], disk: float | None, **flags: Any) -
 
 
 def _share(part: int, whole: int) -> str:
-    """Return a share, rounded down so that only all of them read as 100%."""
+    """Return a percentage, rounded down so that it is 100% only if `part` is the whole."""
     return f"{100 * part // max(whole, 1)}%"
 
 
@@ -110,14 +108,15 @@ def _show(summary: JobSummary, program: Program) -> None:
     found = [finding for finding in summary.findings if finding.gates]
     say(f"{header.vendor}, {header.evidence}: {header.device}", "bold")
     for finding in found[:_MOST_DETAILED]:  # one at a time, which keeps the program's order
+        # A Triton launch that has no reference is no aten op, and has no stored call.
         is_launch = not (finding.op.startswith(ATEN) or Case.from_json(finding.case).arg("call"))
         findings.show([replace(finding, impl="the program") if is_launch else finding])
     if later := [f"{finding.op} ({finding.kind})" for finding in found[_MOST_DETAILED:]]:
         say(f"\nlater findings, which `harness report` shows: {', '.join(later)}", "bold red")
     findings.show([finding for finding in summary.findings if not finding.gates])
-    if program.switch_off:
+    if program.switch_off:  # the library's faulty ops, and the Python that disables them
         say(f"\nswitch off: {program.switch_off_code or ', '.join(program.switch_off)}", "bold")
-    if program.least_margin and not found:
+    if program.least_margin and not found:  # the calls that passed nearest to their bounds
         say()
         show_table(
             ["least margin", "module", "when", "error/bound"],

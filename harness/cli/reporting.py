@@ -1,7 +1,7 @@
 """The commands that work on stored results: `report`, `accept` and `import`.
 
-The store is the folder of runs. A review compares one implementation's run with its earlier nightly
-runs or with a baseline, and gives each case a verdict, such as "slower".
+A review compares one implementation's run with its earlier nightly runs or with a baseline, and
+gives each case a verdict, such as "slower".
 """
 
 from collections.abc import Sequence
@@ -33,21 +33,21 @@ def write_report(store: Path, out: Path | None, new_runs: Sequence[Run] = ()) ->
     from reports import index  # it imports matplotlib
 
     warnings: list[str] = []
-    sides, unreviewed = vendor_sides(store, warnings), reviews.unreviewed_failures(store)
+    vendors, unreviewed = vendor_sides(store, warnings), reviews.unreviewed_failures(store)
     all_reviews = list(reviews.reviews_in(store, warnings, new_runs))
     warnings = list(dict.fromkeys(warnings))
     warn(warnings)
-    if not sides:
+    if not vendors:
         raise HarnessError(f"{store} holds no run; make one with `harness run`")
     out = (out or store / "report").resolve()
     with writing_to(out), locked(out):
-        page, other_verdicts = index.write_report(sides, all_reviews, out, unreviewed, warnings)
+        page, other_verdicts = index.write_report(vendors, all_reviews, out, unreviewed, warnings)
     new_ids = {run.id for run in new_runs}
     return {
         "report": str(page),
         "markdown": str(out / "summary.md"),
         "junit": str(out / "junit.xml"),
-        "vendors": list(dict.fromkeys(side.label for side in sides)),
+        "vendors": list(dict.fromkeys(vendor.label for vendor in vendors)),
         "reviews": [review_json(r) for r in all_reviews if not new_runs or r.run in new_ids],
         "other_verdicts": list(map(str, other_verdicts)),
         "verdicts": [
@@ -76,6 +76,7 @@ def show_review(review: dict[str, Any]) -> None:
     """Print the result of `review_json`: its headline, its first changes, and its counts."""
     say(f"\n{review['headline']}", "bold red" if review["status"] else "bold green")
     for row in review["changes"][:SHOWN_ROWS]:
+        # `what_changed` is about its kernels, and `with` names any new driver, torch or Triton.
         parts = [bisected_to(row), row["what_changed"], times_of(row), row["with"], row["reason"]]
         details = "; ".join(filter(None, parts))
         say(f"  {row['verdict']}: {row['case_id']}" + (f" ({details})" if details else ""))

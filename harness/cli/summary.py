@@ -1,8 +1,7 @@
 """The summary of a finished job, and its JSON. `summary_text` prints it for a terminal.
 
-A job makes one run on one kind of device. A record is the result of one case (one input) by one
-measure: accuracy, latency or compile. A finding is the report of one bug. An invariant is a
-property beyond one call's values, such as determinism.
+A job makes one run on one kind of device. A record holds the result of one case by one measure:
+accuracy, latency or compile.
 """
 
 import collections
@@ -51,7 +50,7 @@ COUNT_COLUMNS = (
 _COUNTED_FLAGS = (*NOTHING_COMPARED, Flag.NO_WORSE, Flag.OTHER_ROUNDING, Flag.PROMISED)
 TIMING_FIELDS = ("impl", "case_id", "time_us", "aten_time_us", "speedup", "share_of_copy")
 ARITHMETIC_FIELDS = ("tflops", "share_of_roofline")
-_EXPLAINING_FIELDS = (
+_PROFILING_FIELDS = (
     *("limit", "limit_evidence", "launches", "kernels", "extra_bytes", "aten_extra_bytes"),
     *("graph_time_us", "aten_graph_time_us", "graph_note", "profile_note"),
 )
@@ -83,7 +82,7 @@ class OtherFault(msgspec.Struct, frozen=True, omit_defaults=True, rename=JSON_KE
     actual: str
     kernel: str = ""
     architecture: str = ""
-    pattern: str = ""  # as in `Fault`
+    pattern: str = ""  # the error's text without its numbers and quoted names
 
 
 class UncheckedGradients(msgspec.Struct, frozen=True):
@@ -105,6 +104,8 @@ class JobSummary:
         gaps: The ops that cannot pass, since no value was compared in some group of their cases.
         case_counts: How many cases were compared, and the largest of them.
         now_passing: The user's known failures that no longer fail.
+        workload: Each implementation's total time, if a cases file says how often each case runs.
+        without_a_kernel: Each implementation and op that launched no kernel of its own.
     """
 
     def __init__(self, job: "Job", verdict: RunVerdict) -> None:
@@ -114,7 +115,7 @@ class JobSummary:
             record for record in journal.records if record.failures or not record.invariant
         ]
         self.exit_status, self.gaps = verdict.exit_status, verdict.gaps
-        self.doubts = [] if journal.stopped else verdict.doubts
+        self.doubts = [] if journal.stopped else verdict.doubts  # stopped by `--exitfirst`
         self.findings = findings_of(self.run)
         self.other_faults = _other_faults(job)
         self.rows = _rows(job, self.records)
@@ -137,7 +138,7 @@ class JobSummary:
         """Return the summary as the dict that `--json` prints."""
         run, header = self.run, self.run.header
         findings = msgspec.to_builtins(self.findings)
-        timing_fields = (*TIMING_FIELDS, *ARITHMETIC_FIELDS, *_EXPLAINING_FIELDS)
+        timing_fields = (*TIMING_FIELDS, *ARITHMETIC_FIELDS, *_PROFILING_FIELDS)
         return {
             "run": run.id,
             "folder": str(run.folder),
@@ -176,6 +177,7 @@ class JobSummary:
 
 
 def reason_counts(records: Iterable[Record], status: Status) -> collections.Counter[str]:
+    """Count the records of this status by the reason that they give for it."""
     return collections.Counter(record.reason for record in records if record.status == status)
 
 
@@ -193,7 +195,11 @@ def _count_column(record: Record) -> str:
 
 
 def _op_statistics(records: Sequence[Record]) -> Row:
-    """Return one op's counts of cases, and the mean and worst of each error, time or resource."""
+    """Return one op's counts of cases, and the mean and worst of each error, time or resource.
+
+    `CHANGING` are the timings on shapes that change from call to call. `dispatches` are the aten
+    ops that the implementation computed with.
+    """
     counts = collections.Counter(map(_count_column, records))
     row: Row = {column: counts[column] for column in COUNT_COLUMNS}
     passing = [record for record in records if record.status == Status.PASS]
@@ -233,7 +239,7 @@ def _rows(job: "Job", all_records: Sequence[Record]) -> dict[Measure, list[Row]]
 
 
 def _other_faults(job: "Job") -> list[OtherFault]:
-    """Return the faults found outside accuracy checks that are neither known nor explained."""
+    """Return the faults found outside accuracy checks that no known failure or finding covers."""
     explained = job.journal.run.header.explained
     return [
         OtherFault(

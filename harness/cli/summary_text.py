@@ -1,7 +1,6 @@
 """A job's summary as text: the findings, a table for each measure, the remarks and the verdict.
 
-A finding is the report of one bug, and it gates if it makes the command fail. A measure is
-accuracy, latency or compile. The bound is the largest error that an element may have.
+A measure is accuracy, latency or compile.
 """
 
 import collections
@@ -83,7 +82,7 @@ def show_summary(summary: JobSummary) -> None:
 
 
 def _show_other_faults(faults: Sequence[OtherFault]) -> None:
-    """Print the faults from timing or compiling, once for each op, kind and error pattern."""
+    """Print the faults from timing or compiling, once for each op, kind and error."""
     groups = collections.defaultdict(list)
     for fault in faults:
         groups[fault.op, fault.kind, fault.pattern].append(fault)
@@ -147,6 +146,7 @@ def _show_ops(measure: Measure, impl: str, rows: Sequence[Row]) -> None:
     ]
     say()
     show_table([f"{impl}: {measure}", *titles], lines)
+    # These ops were timed with a new shape in each call. `builds` counts their compiles.
     if changing := [row for row in rows if "builds" in row]:
         titles = ["on changing shapes", "host (us)", "aten's", "first call (us)", "builds"]
         show_table(titles, [[r["op"], *(f"{r[n]:,.0f}" for n in CHANGING)] for r in changing])
@@ -198,7 +198,7 @@ def _show_remarks(summary: JobSummary) -> None:
 
 def _show_closing_line(summary: JobSummary) -> None:
     """Print the verdict: the number of faults, or that the run is inconclusive."""
-    counted_findings = [f for f in summary.findings if not f.is_remark]
+    counted_findings = [f for f in summary.findings if not f.is_remark]  # severity `info`
     if summary.exit_status == 1:
         counted_findings = [finding for finding in counted_findings if finding.gates]
     faults = len(counted_findings) + len(summary.other_faults)

@@ -38,7 +38,7 @@ def show_timings(records: Sequence[Record]) -> None:
 
 def _explanation_lines(record: Record) -> Iterator[str]:
     """Yield the lines that explain a time: what limits it, its extra memory, its graph time."""
-    if record.limit:
+    if record.limit:  # the resource that limits its speed
         yield f"limited by {record.limit}: {record.limit_evidence}"
     elif record.kernels:
         yield "the figures show no single limit"

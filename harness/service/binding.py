@@ -20,7 +20,7 @@ from ..project import implementations
 
 Kernels = dict[str, Callable[..., Any]]
 # Of several kernels for one overload, the one with the earliest of these dispatch keys is used.
-_KEYS = ("CUDA", "PrivateUse1", "NPU", "CPU", "Composite", "Autograd")
+_DISPATCH_KEYS = ("CUDA", "PrivateUse1", "NPU", "CPU", "Composite", "Autograd")
 
 
 def _is_called_by_torch() -> bool:
@@ -40,7 +40,9 @@ def intercept_registrations(device: str) -> Kernels:
     def impl(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
         """Collect a library's aten kernel, and register any other kernel as usual."""
         key = dispatch_key or library.dispatch_key or "Composite"
-        rank = next((index for index, start in enumerate(_KEYS) if key.startswith(start)), None)
+        rank = next(
+            (index for index, start in enumerate(_DISPATCH_KEYS) if key.startswith(start)), None
+        )
         if library.ns != "aten" or rank is None or _is_called_by_torch():
             return register(library, op_name, fn, dispatch_key, **options)
         if options.get("with_keyset"):
@@ -71,10 +73,10 @@ def kernels_offered(implementation: implementations.Implementation, module: Any)
     An implementation may instead register its kernels with `torch.library`. This function triggers
     that, and those kernels then arrive in the dict of `intercept_registrations`.
     """
-    if implementation.is_default:
+    if implementation.is_default:  # the package of built-in kernels
         with module.enabled():  # entering registers its kernels
             return {}
-    if not implementation.path:
+    if not implementation.path:  # `aten` or `torch.compile`
         return {}
     return kernels_in_folders(implementation.path) | declared_kernels(module)
 
@@ -115,20 +117,20 @@ def kernels_in_folders(path: str) -> Kernels:
     """Return the kernels under `path`, by overload, if it has BackendBench's layout.
 
     In that layout, a file in the folder `add__Tensor` defines `add__Tensor_kernel_impl`. A folder
-    that names no overload, such as `add`, serves all the overloads of that op. A file is imported
-    when its op is first called, so that a broken file affects no other op.
+    that names no overload, such as `add`, serves all that op's overloads without `out=`. A file is
+    imported when its op is first called, so that a broken file affects no other op.
     """
-    exact, general = Kernels(), Kernels()
+    for_one_overload, for_all_overloads = Kernels(), Kernels()
     for file in sorted(Path(path).glob("*/*_implementation*.py"), reverse=True):
         folder, kernel = file.parent.name, KernelInFile(file)
         if "__" in folder and (name := overload_name(".".join(folder.rsplit("__", 1)))):
-            exact[name] = kernel
+            for_one_overload[name] = kernel
         for name in schemas.siblings(folder):
             if name.partition(".")[0] == ATEN + folder and not schemas.out_names(
                 schemas.overload(name)
             ):
-                general[name] = kernel
-    return general | exact
+                for_all_overloads[name] = kernel
+    return for_all_overloads | for_one_overload
 
 
 class KernelInFile:

@@ -1,7 +1,6 @@
 """Keeping the modules that a spec imports away from the base version of a comparison.
 
-A spec is the user's file that describes ops and their references. The base version is the older of
-the two versions of a library that `--against` compares.
+The base version is the older of the two versions of a library that `--against` compares.
 """
 
 import contextlib
@@ -34,5 +33,5 @@ def unloading_users_modules() -> Iterator[None]:
         ):
             for library in (x for x in members.values() if isinstance(x, torch.library.Library)):
                 library._destroy()
-            if not name.startswith("_harness_"):
+            if not name.startswith("_harness_"):  # a name made from a file's path cannot clash
                 del sys.modules[name]

@@ -15,7 +15,10 @@ from ..model.case import FLOATS
 
 
 def _events(adapter: Adapter, ops: Any) -> str:
-    """Time one pass over 64 MB with device events, as the timer does."""
+    """Time one pass over 64 MB with device events, as the timer does.
+
+    The timer first holds the stream, which is to keep it busy until all the work has been queued.
+    """
     if not isinstance(adapter, Gpu):
         return "none; the interpreter is timed by the wall clock"
     x = torch.ones(2**24, device=adapter.device)

@@ -12,7 +12,7 @@ from ..isolation.compilers import CompilerDetector
 from ..workers.events import Event
 
 _PROGRESS_EVERY_S = 0.25
-_LOOK_EVERY_S = 0.2  # shorter than the harness waits for an event, so no compile looks like a hang
+_POLL_EVERY_S = 0.2  # shorter than the harness waits for an event, so no compile looks like a hang
 
 
 class ProgressReporter:
@@ -63,9 +63,9 @@ class ProgressReporter:
         """Poll forever, and report whenever a slow call of the implementation is compiling."""
         detector = CompilerDetector()
         while True:
-            time.sleep(_LOOK_EVERY_S)
+            time.sleep(_POLL_EVERY_S)
             is_slow = (
-                self.is_in_implementation and time.monotonic() - self._call_began > _LOOK_EVERY_S
+                self.is_in_implementation and time.monotonic() - self._call_began > _POLL_EVERY_S
             )
             if is_slow and detector.is_compiling(_calling_frames()):
                 with self._lock:

@@ -38,10 +38,9 @@ class JudgeRecorded(Request, frozen=True):
     case: Case
     tolerance: Tolerance
     results: str  # the path of their file; empty if the call raised
-    shared: tuple[str, ...] = ()  # the results that lie in an input's memory
-    runs_all_shadows: bool = (
-        False  # whether to compute the exact error bound even if a cheaper test passes
-    )
+    shared: tuple[str, ...] = ()  # the names of the results that lie in an input's memory
+    # Whether to compute the bound in full, even if a first estimate already passes the results.
+    runs_all_shadows: bool = False
 
 
 class RecordedJudge:
@@ -61,6 +60,11 @@ class RecordedJudge:
         self._specs = with_captured_calls(specs, Path(setup.captured), np.inf, setup.shares_tensors)
 
     def answer(self, request: JudgeRecorded | Environment) -> Any:
+        """Return the device's description, or the verdict on a captured call.
+
+        Of a large call only some slices (`cuts`) were stored, and those are judged as a smaller
+        call. If it reduces over the sliced dims (`is_summed`), its stored sums are judged instead.
+        """
         if isinstance(request, Environment):
             self._adapter.present()
             return self._adapter.environment()
@@ -80,7 +84,11 @@ class RecordedJudge:
 
 
 def _judge(prepared: PreparedCase, request: JudgeRecorded) -> Outcome:
-    """Judge a captured call's stored results and input changes against the reference."""
+    """Judge a captured call's stored results and input changes against the reference.
+
+    Beside the results, the file may hold an input's values after the call, under `AFTER` and that
+    input's index, and under `SUMS` the sums from which a large reduction is judged.
+    """
     contract, is_aten = prepared.contract, prepared.case.op.startswith(ATEN)
     if contract.raises and foreign_messages.may_work_on_gpu(contract.message) and is_aten:
         return skipped(Obstacle.REFERENCE_REFUSES, "the CPU has no kernel to compare it with")
@@ -103,11 +111,11 @@ def _judge(prepared: PreparedCase, request: JudgeRecorded) -> Outcome:
         elif not (same_bits(after, before.to(after.device)) or _is_scratch(arg.name, request)):
             message = f"{arg.name} differs after the call"
             faults.append(Fault(Kind.INPUT_CHANGED, message, "unchanged inputs"))
-    own_memory = contract.result_types.keys() - {
+    need_own_memory = contract.result_types.keys() - {
         *contract.effects.aliases,
         *contract.effects.returns,
     }
-    if own_memory.intersection(request.shared):
+    if need_own_memory.intersection(request.shared):
         faults.append(Fault(Kind.OUTPUT_REUSED, "a result in an input's memory", "its own memory"))
     if fault := shape_fault(prepared, results):
         return outcome_of([*faults, fault])
@@ -124,8 +132,8 @@ def _judge(prepared: PreparedCase, request: JudgeRecorded) -> Outcome:
     if isinstance(oracle, RandomOracle):
         return skipped(Obstacle.NO_SINGLE_ANSWER, "its results are random")
     if request.runs_all_shadows and isinstance(oracle, ValueOracle):
-        list(oracle.final())
-    (tally,) = oracle.check([results])
+        list(oracle.final())  # which refines the bounds that `check` then uses
+    (tally,) = oracle.check([results])  # the faults and the largest error
     return outcome_from([*faults, *tally.faults.values()], [tally], ())
 
 

@@ -3,8 +3,6 @@
 Where it can, the script stands alone, so that it can be sent to a library's maintainers: it carries
 the inputs, the expected values and a copy of the code that compares them. Any other script calls
 `harness.replay`. The scripts for aten's operators are written by `aten_repro`.
-
-A finding is the report of one bug, and an oracle decides whether a result is right.
 """
 
 import base64
@@ -38,7 +36,7 @@ from ..workers.setup import Setup
 from .requests import Script, WriteRepro
 
 # Only the harness can show these faults, since it marks memory and watches streams and loads.
-_NEED_GUARDS = (
+_KINDS_THAT_NEED_HARNESS = (
     Kind.UNWRITTEN,
     Kind.STRAY_WRITE,
     Kind.STRAY_READ,
@@ -83,17 +81,17 @@ def script(
     """
     case, kind = Case.from_json(request.finding.case), request.finding.kind
     if case.tests_overflow and not setup.interpreted:
-        setup = dataclasses.replace(setup, emulate=True)
-    if request.finding.config and not case.invariant:
+        setup = dataclasses.replace(setup, emulate=True)  # hollow tensors need the interpreter
+    if request.finding.config and not case.invariant:  # force the autotune config that failed
         case = case.replace(config=case.config or under_test.default_config)
     needs_harness = (
-        kind in _NEED_GUARDS
-        or case.scenario
+        kind in _KINDS_THAT_NEED_HARNESS
+        or case.scenario  # not a plain forward call
         or case.invariant
-        or case.config
-        or under_test.tolerance.overwrites
-        or request.after
-        or request.finding.may_race
+        or case.config  # an autotune config is forced
+        or under_test.tolerance.overwrites  # some arguments are scratch memory
+        or request.after  # the fault depends on earlier calls
+        or request.finding.may_race  # the kernel's programs may race with each other
         or not is_called_directly
         or (kind == Kind.LAUNCH_LIMIT and setup.interpreted)
     )
@@ -179,11 +177,12 @@ def _sampler_context(call: Call, oracle: RandomOracle) -> dict[str, Any] | None:
     oracle_script = oracle.script()
     if oracle_script is None:
         return None
-    modules, complaints = oracle_script
+    # The modules to copy, and an expression that lists what is wrong with the draws.
+    modules, faults_source = oracle_script
     return {
         "helpers": "\n\n\n".join(map(_copy_of, modules)),
-        "complaints": complaints,
-        "blanks": [(place(arg.shape, arg.layout), arg.dtype) for arg in call.tensors],
+        "sampler_faults": faults_source,
+        "tensors_to_fill": [(place(arg.shape, arg.layout), arg.dtype) for arg in call.tensors],
         "takes_generator": call.takes_generator,
     }
 
@@ -202,7 +201,7 @@ def _values_context(under_test: FunctionUnderTest, prepared: PreparedCase) -> di
     for variant, _ in calls_to_make(under_test, prepared):
         oracle = None if prepared.contract.raises else under_test.oracle(variant)
         bounds = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
-        if any(expected.piece for _, expected in bounds):
+        if any(expected.piece for _, expected in bounds):  # a large result is judged in slices
             return None
         fields = {name: _fields_on_cpu(expected) for name, expected in bounds}
         leeways = oracle.leeways() if bounds and isinstance(oracle, ValueOracle) else {}
@@ -210,14 +209,15 @@ def _values_context(under_test: FunctionUnderTest, prepared: PreparedCase) -> di
         calls.append((variant.tensors(CPU), fields, leeway_fields))
     buffer = io.BytesIO()
     torch.save(calls, buffer)
+    first_inputs, _, first_leeways = calls[0]
     shown = {}
     if 0 < prepared.elements <= _MAX_SHOWN_ELEMENTS:
         shown = {
-            arg.name: x.tolist() for arg, x in zip(prepared.call.tensors, calls[0][0], strict=True)
+            arg.name: x.tolist() for arg, x in zip(prepared.call.tensors, first_inputs, strict=True)
         }
     changes = prepared.contract.effects.changes
     return {
-        "helpers": "\n\n\n".join(map(_copy_of, [bound, closeness] if calls[0][2] else [bound])),
+        "helpers": "\n\n\n".join(map(_copy_of, [bound, closeness] if first_leeways else [bound])),
         "dtypes": {
             name: result_type.dtype
             for name, result_type in prepared.result_types.items()

@@ -1,9 +1,8 @@
 """The requests that a worker answers.
 
-A worker is a child process that runs the user's code. A case is one input for an op, and a
-`Tolerance` holds the user's declarations that affect how results are judged. In the requests for
-tuning, a plan or tile is one choice of a built-in kernel's block sizes and warps, and a shape class
-(or kind) is a group of similar inputs that share one such choice.
+A `Tolerance` holds the user's declarations that affect how results are judged. In the requests for
+tuning, a plan is one choice of a built-in kernel's block sizes and warps. A shape class, which
+`ops` calls a kind, is a group of similar inputs that share one plan.
 """
 
 from pathlib import Path
@@ -27,7 +26,7 @@ class Offer(NamedTuple):
     """What an implementation provides."""
 
     provided: list[str]  # the ops that it has a function for
-    absent_names: list[str]  # the ops whose mapped name it lacks
+    absent_names: list[str]  # the ops that the settings map to a function which it lacks
     supports: Any  # its `SUPPORTS`, which has not been validated yet
     functions: list[str]  # all those of its module, to suggest one for a misspelt name
     aten_kernels: list[str]  # the aten ops that it registers, whether or not they are chosen
@@ -116,34 +115,34 @@ class Warm(Request, frozen=True):
 
 
 class FindKind(Request, frozen=True):
-    """Asks for a case's shape class and the path of the table that has its tile.
+    """Asks for a case's shape class and the path of the table that has its plan.
 
-    If the op has no tiles to choose from, the class is empty and the path is None.
+    If the op has no plans to choose from, the class is empty and the path is None.
     """
 
     case: Case
 
 
 class CompilePlans(Request, frozen=True):
-    """Asks to compile every tile of a built-in op for a case. There is no answer."""
+    """Asks to compile every plan of a built-in op for a case. There is no answer."""
 
     case: Case
     most_candidates: int | None
 
 
 class TryPlans(Request, frozen=True):
-    """Asks to time the tiles for cases of one shape class. The answer has `TileTimes` for each."""
+    """Asks to time the plans for cases of one shape class. The answer has `TileTimes` for each."""
 
     cases: list[Case]
     most_candidates: int | None
 
 
 class SavePlans(Request, frozen=True):
-    """Asks to write the winning tiles to `path`. The answer has a row for each shape class."""
+    """Asks to write the fastest plans to `path`. The answer has a row for each shape class."""
 
     path: Path
-    timed: list[Any]  # pairs of a shape class and the times of its tiles on one case
-    prunes: bool  # whether to drop entries that are hardly faster than their fallback
+    timed: list[Any]  # pairs of a shape class and the times of its plans on one case
+    prunes: bool  # whether to drop entries that hardly beat the plan that applies without them
 
 
 class Script(NamedTuple):
@@ -170,10 +169,10 @@ class WriteRepro(Request, frozen=True):
     # These paths are the harness's own, since a worker on another machine has only copies.
     implementation: Implementation
     spec_files: tuple[str, ...]
-    root: str
-    cwd: str
+    root: str  # the folder that holds the `harness` package
+    cwd: str  # the folder in which the check ran
     after: tuple[Case, ...] = ()  # cases to judge first
-    script_path: str = ""
+    script_path: str = ""  # where the script will be saved
     captured: str = ""  # the folder of the captured calls, if the case is one
     needs_harness: bool = False  # set after trying a standalone script has killed a worker
 

@@ -28,7 +28,7 @@ class _SideProcess:
 
     def __init__(self, setup: Setup, send: Callable[[Event], None]) -> None:
         self.name = setup.implementations[0].name
-        self.answer: dict[str, Any] = {}
+        self.answer: dict[str, Any] = {}  # to the last request, once that has ended
         self.wants_round: bool | None = None  # None unless it waits between two rounds
         self._connection, theirs = Pipe()
         if (pid := os.fork()) == 0:

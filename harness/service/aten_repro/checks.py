@@ -3,8 +3,7 @@
 Every assertion holds for any kernel that the harness passes, so that a script exits with 0 once its
 fault is fixed. A tolerance is therefore never tighter than the harness's bound on the same values.
 
-A plain script is a repro script that needs only torch and the library. The bound is the largest
-error that the harness allows each element, and an oracle is what computes and applies it.
+A plain script is a repro script that needs only torch and the library.
 """
 
 import itertools
@@ -74,7 +73,7 @@ def checks_for(
         yield from shapes
     elif kind == Kind.WRONG_DTYPE:
         yield from (Check(f"{text}.dtype", (_EQUAL,)) for text in tensors)
-    elif kind == Kind.STRAY_WRITE:
+    elif kind == Kind.STRAY_WRITE:  # each input is then a view of a padded tensor, its `_base`
         for name in variables:
             erase = f"{name}.zero_()  # what is left is the memory that the call must not write"
             yield Check(f"{name}._base.cpu()", _assert_close(0, 0), (erase,))
@@ -84,7 +83,8 @@ def checks_for(
         yield from _memory_checks(kind, prepared, results)
     elif kind.fault_class is FaultClass.CRASH:
         values = _value_checks(prepared, under_test, results, on_aten)
-        yield from itertools.islice(itertools.chain(values, shapes), 1)  # the call itself fails
+        # The call itself fails, so any one check will do.
+        yield from itertools.islice(itertools.chain(values, shapes), 1)
     elif isinstance(under_test.oracle(prepared), RandomOracle):
         yield from _sampler_checks(kind, prepared, tensors[0])
     else:
@@ -131,7 +131,8 @@ def _value_checks(
     """Yield the checks of result values that a repro script could make, with tolerances.
 
     A result is left out if the harness compares it in slices, or if it holds indices of which
-    several would be right. Elements for which any value is right are left out too.
+    several would be right. Elements for which any value is right are left out too. A result's
+    leeway is the further error that the harness accepts from an algorithm that rounds differently.
     """
     if not isinstance(oracle := under_test.oracle(prepared), ValueOracle):
         return
@@ -140,17 +141,17 @@ def _value_checks(
     for name, expected in bounds:
         if expected.piece or name not in results or _has_several_right_indices(expected):
             continue
-        if prepared.result_types[name].dtype is None:
+        if prepared.result_types[name].dtype is None:  # a Python number
             number, allowed = expected.values.reshape(()), expected.allowed.reshape(())
             yield from _close_to_aten(results[name], number, allowed, on_aten)
             continue
         text, values, allowed = f"{results[name]}.cpu()", expected.values, expected.allowed
-        if expected.table is not None:
+        if expected.table is not None:  # the result holds indices, which must be exact
             allowed = torch.zeros_like(values)
         allowed = allowed.double().expand(values.shape)
         if name in leeways:
             allowed = allowed.maximum(_MAX_SPREADS * leeways[name].spread.nan_to_num(0.0, 0.0))
-        if expected.unordered:
+        if expected.unordered:  # any order along `dim` is right, as in an unsorted topk
             text += f".sort({expected.dim}).values"
             values, order = values.sort(expected.dim)
             allowed = allowed.gather(expected.dim, order)
@@ -179,7 +180,12 @@ def _unconstrained_elements(
 
 
 def _has_several_right_indices(expected: Expected) -> bool:
-    """Return whether the result holds indices, and others than aten's would be right too."""
+    """Return whether the result holds indices, and others than aten's would be right too.
+
+    The indices point along `dim` of the values in `table`, as argmax's do. An index is right if its
+    value is within `margin` of the best one, but with `first_of_ties` the first of equal values
+    must be picked.
+    """
     if expected.table is None or expected.margin is None:
         return False
     margin = 2 * float(expected.margin.max()) if expected.margin.numel() else 0.0
@@ -271,8 +277,8 @@ def _sampler_checks(kind: Kind, prepared: PreparedCase, result: str) -> Iterator
             'assert repeats <= 4 * by_chance + 8, f"{repeats} of {actual.numel()} draws repeat"',
         )
         return
-    stem = schemas.base_name(prepared.case.op)
-    if stem in ("uniform", "rand", "rand_like"):
+    op_name = schemas.base_name(prepared.case.op)
+    if op_name in ("uniform", "rand", "rand_like"):
         named = schemas.by_name(schemas.overload(prepared.case.op), *prepared.call.described())
         ends = torch.tensor([named.get("from", 0), named.get("to", 1)], dtype=torch.float64)
         low, high = ends.to(getattr(torch, prepared.case.dtype)).tolist()
@@ -282,7 +288,7 @@ def _sampler_checks(kind: Kind, prepared: PreparedCase, result: str) -> Iterator
                 f"outside = actual[~((actual >= {low}) & (actual < {high}))]",
                 f"assert not len(outside), {message}",
             )
-    if stem == "exponential":
+    if op_name == "exponential":
         yield check(
             "invalid = actual[~((actual > 0) & actual.isfinite())]",
             'assert not len(invalid), f"not positive and finite: {invalid[:4].tolist()}"',

@@ -25,7 +25,10 @@ class Import(NamedTuple):
 
 
 def local_path(request: WriteRepro) -> str:
-    """Return the implementation's path from the check's folder, or "" if it is found by name."""
+    """Return the implementation's path from the check's folder, or "" if it needs none.
+
+    PyTorch's own kernels, the built-in ones, and a module outside that folder are found by name.
+    """
     implementation = request.implementation
     if not implementation.path or implementation.is_default:
         return ""
@@ -34,7 +37,7 @@ def local_path(request: WriteRepro) -> str:
     return os.path.relpath(implementation.path, request.cwd)
 
 
-def way_back(request: WriteRepro) -> str:
+def path_to_check_folder(request: WriteRepro) -> str:
     """Return the path from the script up to the check's folder, or "" if it lies elsewhere."""
     folder = Path(request.script_path).parent
     return os.path.relpath(request.cwd, folder) if folder.is_relative_to(request.cwd) else ""
@@ -51,7 +54,7 @@ def import_of(kernel: Any, module: ModuleType, request: WriteRepro) -> Import | 
     folder = _import_folder(module, request.implementation, request.cwd)
     if folder is None:
         return None
-    # A table's entry comes first, since a fix may put another function there.
+    # An entry in a dict such as `ATEN` is preferred, since a fix may put another function there.
     for name, table in vars(module).items():
         for key, entry in table.items() if type(table) is dict else ():
             if entry is kernel and overload_name(key) == op:

@@ -72,11 +72,12 @@ def statements(arg: TensorArg, values: torch.Tensor, style: TensorStyle) -> list
     name, placement = variable_of(arg), place(arg.shape, arg.layout)
     filler = style.filler.for_dtype(values.dtype)
     is_view = style.padded or not is_dense(arg)
+    # A view is taken of a flat tensor, whose length is the `span` of storage that it needs.
     shape = (placement.span,) if is_view else arg.shape
     options = f"dtype={values.dtype}, device=device"
     if not arg.numel:
         lines = [f"{name} = torch.zeros({shape}, {options})"]
-    elif not arg.values:
+    elif not arg.values:  # the op overwrites it without reading it
         lines = [f"{name} = torch.full({shape}, {filler}, {options})"]
     elif (
         arg.numel <= style.max_literal_elements and placement.span <= 3 * style.max_literal_elements
@@ -102,6 +103,7 @@ def _storage(values: torch.Tensor, placement: Placement, filler: float) -> torch
     """Return the flat storage of a strided tensor, with `filler` in the gaps between elements."""
     storage = torch.full((placement.span,), filler, dtype=values.dtype)
     view = storage.as_strided(placement.shape, placement.strides, placement.offset)
+    # `unique` leaves out the elements that a stride of 0 repeats, which torch refuses to write.
     placement.unique(view).copy_(placement.unique(values))
     return storage
 

@@ -4,8 +4,6 @@ A plain script calls aten on the CPU and the library's kernel on the device, and
 It lacks the harness's memory guards, so it may not show the fault that the harness found. A few
 drafts are therefore run here, where the library is already imported, and the first that fails in
 the right way is kept. If none does, the script replays the case through the harness.
-
-A finding is the report of one bug, and its case is the input that shows it.
 """
 
 import contextlib
@@ -42,10 +40,10 @@ from . import importing, tensors
 from .checks import Check, checks_for, worst_element_check
 
 # Only the harness can show these faults, or tell them from a slow compile.
-_NEED_HARNESS = (Kind.MASKED_LOAD, Kind.STREAM, Kind.FALSE_HINT, Kind.SEEDING, Kind.HANG)
+_KINDS_THAT_NEED_HARNESS = (Kind.MASKED_LOAD, Kind.STREAM, Kind.FALSE_HINT, Kind.SEEDING, Kind.HANG)
 _TRYING_S = 10.0  # for the drafts of one finding
 _MAX_SHOWN_ELEMENTS = 8
-_SEEDING = "rng = torch.Generator().manual_seed(0)"
+_SEEDING_LINE = "rng = torch.Generator().manual_seed(0)"
 _FOLDERS = re.compile(r"(?<![\w.)\]])/(?:[\w.@+-]+/)+")  # of an absolute path in a message
 
 
@@ -86,7 +84,7 @@ class ScriptWriter:
         self._function, self._setup, self._request = function, setup, request
         self._finding, self._case = request.finding, Case.from_json(request.finding.case)
         self._library = importing.import_of(kernel, module, request)
-        self._lost_device = False
+        self._lost_device = False  # whether running a draft has broken the GPU context
 
     def script(self) -> Script:
         """Return a plain script that has shown the fault, or else one that uses the harness."""
@@ -105,12 +103,12 @@ class ScriptWriter:
         finding, case = self._finding, self._case
         return not (
             self._request.needs_harness
-            or self._library is None
-            or finding.kind in _NEED_HARNESS
-            or finding.may_race
-            or self._request.after
-            or case.scenario
-            or case.config
+            or self._library is None  # the kernel cannot be imported by name
+            or finding.kind in _KINDS_THAT_NEED_HARNESS
+            or finding.may_race  # the kernel's programs may race with each other
+            or self._request.after  # the fault depends on earlier calls
+            or case.scenario  # not a plain forward call
+            or case.config  # an autotune config is forced
         )
 
     def _drafts(self) -> Iterator[_Draft]:
@@ -144,7 +142,7 @@ class ScriptWriter:
     def _input_lines(self, prepared: PreparedCase) -> Iterator[list[str]]:
         """Yield each distinct way to make the call's tensors."""
         args, seen = prepared.call.tensors, []
-        # aten's own kernels may write past an `out` that is strided.
+        # aten's own kernels may write past an `out` (an argument with no `values`) that is strided.
         has_strided_out = any(not arg.values and not tensors.is_dense(arg) for arg in args)
         padded = has_strided_out or self._finding.kind in (Kind.STRAY_READ, Kind.STRAY_WRITE)
         lengths = [
@@ -158,7 +156,7 @@ class ScriptWriter:
             pairs = zip(args, variant.values, strict=True)
             lines = [line for arg, x in pairs for line in tensors.statements(arg, x, style)]
             if any("generator=rng" in line for line in lines):
-                lines.insert(0, _SEEDING)
+                lines.insert(0, _SEEDING_LINE)
             if lines not in seen:
                 seen.append(lines)
                 yield lines
@@ -168,7 +166,7 @@ class ScriptWriter:
 
         They may not if the tensor is sorted, or if it is something that a forward op has saved.
         """
-        forward = self._case.arg(BACKWARD_OF)
+        forward = self._case.arg(BACKWARD_OF)  # the forward op, if this is a backward op
         # What a forward op saves must agree with its inputs, and a kernel may rely on that.
         is_derived = forward and families.family_of(forward) != families.Family.POINTWISE
         for arg, values in zip(prepared.call.tensors, prepared.values, strict=True):
@@ -181,7 +179,8 @@ class ScriptWriter:
 
     def _try(self, draft: _Draft) -> _DraftResult:
         """Run a draft's whole text in this process."""
-        # A module of the harness is told the truth about the fake device, as a new process is.
+        # The fake GPU is hidden from modules of the harness. Under such a name the draft sees the
+        # real machine, as the script will in a new process.
         variables = {"__name__": f"{__package__}.draft", "__file__": self._request.script_path}
         code = compile(self._plain_text(draft), self._request.script_path, "exec")
         path, was_deterministic = list(sys.path), torch.are_deterministic_algorithms_enabled()
@@ -202,7 +201,12 @@ class ScriptWriter:
         return _DraftResult(error, variables.get("actual"), variables.get("expected"))
 
     def _shows_fault(self, tried: _DraftResult) -> bool:
-        """Return whether a trial run of the script failed in the way that the finding did."""
+        """Return whether a trial run of the script failed in the way that the finding did.
+
+        A crash must have lost the device. A wrong result must fail the script's assertion. An
+        exception must be of the finding's type, and any other failure of the call, such as a
+        compile error, must be raised outside the script's own lines.
+        """
         error, actual, expected = tried
         kind = self._finding.kind
         if not isinstance(error, Exception) or expected is None:
@@ -223,7 +227,7 @@ class ScriptWriter:
     ) -> tuple[_Draft, _DraftResult]:
         """Return the draft, or if its tolerance hid the fault, one that checks a single element."""
         # Random inputs may differ a little on another machine, and the exact value with them.
-        if tried.error or not torch.is_tensor(tried.actual) or _SEEDING in draft.definition:
+        if tried.error or not torch.is_tensor(tried.actual) or _SEEDING_LINE in draft.definition:
             return draft, tried
         if (check := worst_element_check(draft.check, tried.actual)) is None:
             return draft, tried
@@ -266,7 +270,7 @@ class ScriptWriter:
         """Return the source of a repro script that replays the case through the harness."""
         finding, request, tolerance = self._finding, self._request, self._under_test.tolerance
         case = self._case
-        if finding.config:
+        if finding.config:  # force the autotune config that failed
             case = case.replace(config=case.config or self._under_test.default_config)
         arguments = {
             "name": request.implementation.name,
@@ -295,7 +299,7 @@ class ScriptWriter:
         """Render the script template with the finding's facts, and return it as bytes."""
         finding, environment = self._finding, self._environment
         facts = {**observed, "launch": finding.launch, "suggests": finding.suggests}
-        if finding.where and (place := finding.where[0]).certain:
+        if finding.where and (place := finding.where[0]).certain:  # a line that is no mere guess
             facts["where"] = f"{Path(place.file).name}:{place.line}: {place.source}"
         facts["found on"] = environment
         text = _template().render(
@@ -303,7 +307,7 @@ class ScriptWriter:
             facts=facts,
             setup=self._setup,
             local_path=importing.local_path(self._request),
-            way_back=importing.way_back(self._request),
+            path_to_check_folder=importing.path_to_check_folder(self._request),
             **variables,
         )
         return text.encode(errors="backslashreplace")
@@ -328,6 +332,7 @@ def _observations(tried: _DraftResult) -> dict[str, str]:
 @functools.cache
 def _template() -> jinja2.Template:
     def comment(text: object) -> str:
+        """Wrap the text as lines of the opening comment, without the folders of its paths."""
         words = _FOLDERS.sub("", str(text)).replace("\0", "")
         return "\n#           ".join(textwrap.wrap(" ".join(words.split()), 88))
 

@@ -1,9 +1,8 @@
 """Checking a solution on one case: a guarded call, and the verdict on its results.
 
-A solution is the code submitted for a benchmark problem, and a case is one input. In a guarded call
-the solution's memory, streams and threads are watched. Its results are judged by the oracle, which
-applies the harness's derived error bound. On a workload, which is an input that the problem itself
-lists, the problem's own tolerance is reported as well.
+A solution is the code submitted for a benchmark problem. In a guarded call its memory, streams and
+threads are watched. On a workload, which is an input that the problem itself lists, the verdict of
+the problem's own tolerance is reported beside the oracle's.
 """
 
 import contextlib
@@ -41,7 +40,7 @@ GROSS_ERROR = 0.5  # results that are off by this share of their norm did not co
 # The GPU memory that the solution, the reference and their comparison need together is at least
 # this much for each element of a call's largest tensor.
 _BYTES_PER_ELEMENT = 48
-_SMALLEST_TELLING_PEAK = 2**29  # bytes; a smaller peak may be mostly libraries' workspaces
+_SMALLEST_RELIABLE_PEAK = 2**29  # bytes; a smaller peak may be mostly libraries' workspaces
 
 
 class VerdictReachedError(Exception):
@@ -83,7 +82,7 @@ class CaseRunner:
 
     Attributes:
         buffer_bytes: The size of shared buffer that each case has needed. Keys have a seed of 0.
-        lacked_memory: Whether a case has run out of memory, which others may have been using.
+        lacked_memory: Whether a case ran out of GPU memory, perhaps because of other workers.
     """
 
     def __init__(
@@ -99,7 +98,7 @@ class CaseRunner:
         self._memory, self._problems, self.adapter = memory, problems, problems.adapter
         self.buffer_bytes, self.lacked_memory = dict[Case, int](), False
         self._precisions: set[str] = set()  # such as tf32, that its kernels were seen to use
-        self._has_memory, self._bytes_per_element = False, float(_BYTES_PER_ELEMENT)
+        self._holds_shares, self._bytes_per_element = False, float(_BYTES_PER_ELEMENT)
 
     def prepared_case(self, case: Case) -> PreparedProblemCase:
         """Return a case's inputs and the reference's results, which may have been kept."""
@@ -108,7 +107,7 @@ class CaseRunner:
             peak = peak_bytes(self.adapter, lambda: prepared.contract)  # which runs the reference
         # Intermediate tensors, such as attention scores, may be far larger than any input. The
         # solution's process is taken to need as much as the reference.
-        if peak > _SMALLEST_TELLING_PEAK:
+        if peak > _SMALLEST_RELIABLE_PEAK:
             per_element = 2 * peak / self.spec.inputs.largest(case)
             self._bytes_per_element = max(per_element, _BYTES_PER_ELEMENT)
         return prepared
@@ -121,22 +120,23 @@ class CaseRunner:
 
     @contextlib.contextmanager
     def memory_for(self, cases: Sequence[Case], at_least: int = 0) -> Iterator[None]:
-        """If the cases are large, wait for their shares of the GPU's memory, and free it after.
+        """If the cases are large, reserve GPU memory for them during the block, and free it after.
 
-        `at_least` is the least number of shares to reserve.
+        Workers reserve that memory in shares, which are sixteenths of it. `at_least` is the least
+        number of shares to reserve. A nested block reserves nothing more.
         """
         largest = max(map(self.spec.inputs.largest, cases), default=0)
         shares = max(self._memory.shares_for(largest * self._bytes_per_element), at_least)
-        if self._has_memory or not shares:
+        if self._holds_shares or not shares:
             yield
             release_if_much_is_cached(self.adapter)
             return
         with self._memory.reserved(shares):
-            self._has_memory = True
+            self._holds_shares = True
             try:
                 yield
             finally:
-                self._has_memory = False
+                self._holds_shares = False
             self._free_memory()
 
     def _free_memory(self) -> None:
@@ -162,7 +162,7 @@ class CaseRunner:
         if self.spec.inputs.needs_a_gpu(case):
             reason = "needs a GPU: its fixed sizes are too large"
             return CheckedCase(case, skipped(Obstacle.NO_GPU, reason))
-        may_retry = self.adapter.on_gpu and not (self._has_memory or self.lacked_memory)
+        may_retry = self.adapter.on_gpu and not (self._holds_shares or self.lacked_memory)
         with self.memory_for([case]), self.catching_failures(checked := CheckedCase(case)):
             self._run(checked, is_workload, judges, skips_kernels)
         if may_retry and self.lacked_memory:
@@ -182,7 +182,10 @@ class CaseRunner:
             raise not_checked(reason, Obstacle.REFERENCE_REFUSES)
         if not prepared.result_types:
             raise not_checked("the reference returns no tensor", Obstacle.REFERENCE_REFUSES)
-        if checked.case.values != PLAIN and _overflows(prepared):
+        has_changed_values = (
+            checked.case.values != PLAIN
+        )  # PLAIN: as the problem's generator makes them
+        if has_changed_values and _overflows(prepared):
             raise not_checked("the reference overflows", Obstacle.NO_SINGLE_ANSWER)
         self.buffer_bytes[checked.case.replace(seed=0)] = buffer_bytes_for(prepared)
         results, reply = self.solution.call(prepared, skips_kernels)
@@ -200,8 +203,8 @@ class CaseRunner:
 
     def judge(self, checked: CheckedCase, prepared: PreparedProblemCase, results: Tensors) -> None:
         """Set the case's outcome by the oracle and, if the results are wrong, its `error`."""
-        seen = sorted(self._precisions)
-        checked.outcome = judge_results(prepared, results, self.rules.precision, seen)
+        seen_precisions = sorted(self._precisions)
+        checked.outcome = judge_results(prepared, results, self.rules.precision, seen_precisions)
         if checked.outcome.has_failed:
             checked.error = discrepancy(results, prepared.device_results())
 

@@ -46,13 +46,11 @@ class Examination:
         self._inputs, self._solution = runner.spec.inputs, runner.solution
         self._notes, self._times = list(runner.spec.problem.notes), list[WorkloadTime]()
         self._passed: list[Case] = []
-        self._works: dict[
-            Case, WorkSplit
-        ] = {}  # how much its kernels, and PyTorch, computed in each
-        self._tolerance_verdicts: list[
-            bool
-        ] = []  # for each workload, whether the problem's tolerance passed
-        self._count = 0  # of the cases that passed or failed
+        # For each case, how much the solution's kernels computed, and how much PyTorch did.
+        self._work_splits: dict[Case, WorkSplit] = {}
+        # For each workload, whether the problem's own tolerance accepted the results.
+        self._tolerance_verdicts: list[bool] = []
+        self._judged_cases = 0  # those that passed or failed
         self.to_locate: tuple[Case, Fault] | None = None
 
     def grade(self, blank: Grade) -> Grade:
@@ -70,17 +68,17 @@ class Examination:
             verdict=verdict,
             reasons=reasons,
             speedup=float(f"{statistics.geometric_mean(ratios):.4g}") if ratios else None,
-            own_share=own_share(self._works),
+            own_share=own_share(self._work_splits),
             passes_own_tolerance=all(self._tolerance_verdicts)
             if self._tolerance_verdicts
             else None,
             notes=tuple(dict.fromkeys(self._notes)),
-            cases=self._count,
+            cases=self._judged_cases,
             times=times,
         )
 
     def _examine(self) -> None:
-        """Take the module's four steps. Any verdict but `correct` is raised as an exception."""
+        """Take the four steps above. Any verdict but `correct` is raised as an exception."""
         runner = self._runner
         with runner.catching_failures(imported := CheckedCase(self._inputs.workload_cases[0])):
             self._solution.prepare(runner.spec)
@@ -93,12 +91,12 @@ class Examination:
         further = [case.replace(seed=self._seed) for case in self._inputs.further_cases()]
         if self._listed_sizes_only:
             further = list(filter(self._has_listed_sizes, further))
-        for case in filter(self._counts_for_verdict, further):
-            self._record(runner.run(case))
+        for case in filter(self._must_pass, further):
+            self._count_towards_verdict(runner.run(case))
         self._run_loops()
-        passed = {case: work for case, work in self._works.items() if case in self._passed}
+        passed = {case: work for case, work in self._work_splits.items() if case in self._passed}
         self._notes += check_own_kernels(runner, passed)
-        for case in itertools.filterfalse(self._counts_for_verdict, further):
+        for case in itertools.filterfalse(self._must_pass, further):
             if (checked := runner.run(case)).outcome.has_failed:
                 self._notes.append(f"outside the problem's domain, {self._describe(checked)}")
 
@@ -106,16 +104,23 @@ class Examination:
         """Return whether the case has the sizes of one of the problem's workloads."""
         return any(case.shape == each.shape for each in self._inputs.workload_cases)
 
-    def _counts_for_verdict(self, case: Case) -> bool:
+    def _must_pass(self, case: Case) -> bool:
         """Return whether a fault in this case makes the solution wrong."""
         if self._has_listed_sizes(case):
+            # `SIGNED` gives both signs to a tensor that the problem's generator gives only one.
             return case.values != SIGNED or self._runner.spec.problem.takes_any_sign
         return self._inputs.is_in_domain(case)
 
     def _check_workloads(self) -> None:
-        """Run every workload, and the first once more with other values at the same addresses."""
+        """Run every workload, and the first once more with other values at the same addresses.
+
+        After a failure, the rest run only until the problem's own tolerance has also rejected one,
+        since the grade reports that verdict too. A workload that cannot be judged becomes a note,
+        unless none passed or that tolerance rejects it.
+        """
         workloads = [case.replace(seed=self._seed) for case in self._inputs.workload_cases]
-        self._notes += [REDUCED] * self._inputs.is_reduced
+        if self._inputs.is_reduced:  # with no GPU, large workloads are made smaller
+            self._notes.append(REDUCED)
         failure, unjudged = None, list[CheckedCase]()
         deadline = time.monotonic() + _SMALLER_WORKLOADS_S
         for case in [workloads[0], workloads[0].replace(seed=self._seed + 1), *workloads[1:]]:
@@ -125,7 +130,8 @@ class Examination:
                 too_slow = skipped(Obstacle.BUDGET, "the interpreter is too slow")
                 unjudged.append(CheckedCase(case, too_slow))
                 continue
-            if unjudged and unjudged[-1].outcome.obstacle is Obstacle.HANGS:  # and this is larger
+            # The reference was too slow on the last workload, and this one is larger.
+            if unjudged and unjudged[-1].outcome.obstacle is Obstacle.HANGS:
                 unjudged.append(CheckedCase(case, unjudged[-1].outcome))
                 continue
             checked = self._runner.run(case, is_workload=True, judges=failure is None)
@@ -135,12 +141,13 @@ class Examination:
             if failure is None and checked.outcome.has_failed:
                 failure = checked
             elif failure is None:
-                self._record(checked)
-                unjudged += [] if checked.has_passed else [checked]
+                self._count_towards_verdict(checked)
+                if not checked.has_passed:
+                    unjudged.append(checked)
             if failure and not all(self._tolerance_verdicts):  # both verdicts are known
                 break
         if failure:
-            self._record(failure, is_workload=True)
+            self._count_towards_verdict(failure, is_workload=True)
         for checked in unjudged:
             if not self._passed or checked.passes_own_tolerance is False:
                 raise VerdictReachedError(Verdict.NOT_CHECKED, checked.outcome.reason)
@@ -157,7 +164,9 @@ class Examination:
         cases = inputs.first_middle_last([case for case in listed if case in passed])
         workloads = run_loops(self._runner, cases if is_timed else cases[:1], is_timed)
         for workload in sorted(workloads, key=lambda each: not each.checked.outcome.has_failed):
-            self._record(checked := workload.checked, is_workload=True, is_timed=is_timed)
+            self._count_towards_verdict(
+                checked := workload.checked, is_workload=True, is_timed=is_timed
+            )
             if is_timed and (measured := workload.time()):
                 self._times.append(measured)
             elif is_timed:
@@ -169,24 +178,25 @@ class Examination:
                 "it returns the same memory from each call, so its time includes a copy"
             )
 
-    def _record(
+    def _count_towards_verdict(
         self, checked: CheckedCase, is_workload: bool = False, is_timed: bool = False
     ) -> None:
-        """Record a case that counts for the verdict. Raises VerdictReachedError if it fails.
+        """Keep the outcome of a case that must pass. Raises VerdictReachedError if it fails.
 
         `is_workload` says that its case is one of the problem's workloads, and `is_timed` that the
         call was timed.
         """
-        self._count += checked.outcome.status in (Status.PASS, Status.FAULT)
+        self._judged_cases += checked.outcome.status in (Status.PASS, Status.FAULT)
         if checked.work:
-            self._works[checked.case] = checked.work
+            self._work_splits[checked.case] = checked.work
         if checked.has_passed:
             self._passed.append(checked.case)
             if checked.outcome.fault(Kind.IMPRECISE):
                 self._notes.append("it is a little less precise than the reference")
         elif checked.outcome.has_failed:
             raise self._verdict_on(checked, is_workload, is_timed)
-        elif checked.did_not_return and self._on_gpu:  # or it could dodge the cases that it fails
+        elif checked.did_not_return and self._on_gpu:
+            # Skipping this case would let a solution dodge the ones that it gets wrong.
             raise VerdictReachedError(Verdict.NOT_CHECKED, checked.outcome.reason)
 
     def _verdict_on(
@@ -232,7 +242,7 @@ class Examination:
         tried, kind = {checked.case: checked}, checked.outcome.faults[0].kind
 
         def fails(case: Case) -> bool:
-            if not self._counts_for_verdict(case):
+            if not self._must_pass(case):
                 return False
             tried[case] = self._runner.run(case)
             return bool(tried[case].outcome.fault(kind))

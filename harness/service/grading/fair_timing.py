@@ -56,6 +56,9 @@ class TimingCore:
 
     Parameters:
         is_timed: Whether the calls are timed. If not, they run wherever the system puts them.
+
+    Attributes:
+        pins: Whether the processes are pinned to cores, which takes timed calls and a second core.
     """
 
     def __init__(self, is_timed: bool) -> None:

@@ -20,10 +20,11 @@ from ...model.grade import digest
 from ...project.config import cache_folder
 
 _UNLOCKED, _SHARED, _EXCLUSIVE = fcntl.LOCK_UN, fcntl.LOCK_SH, fcntl.LOCK_EX
-_PAUSE = signal.SIGUSR2  # it only names the handler, and is never sent
-_LOOK_EVERY_S, _TRY_EVERY_S = 0.01, 0.002
-# If a slow call holds up a pause for `_PATIENCE_S`, the others are let go, and are asked again
-# every `_ASK_EVERY_S`. After `_INSIST_AFTER_S`, they wait, or nothing might ever be timed.
+_PAUSE = signal.SIGUSR2  # never sent: `interrupt_main` runs this signal's handler
+_POLL_EVERY_S, _TRY_EVERY_S = 0.01, 0.002
+# If one worker's slow call has not paused after `_PATIENCE_S`, the workers that have paused may go
+# on, and are asked to pause again every `_ASK_EVERY_S`. After `_INSIST_AFTER_S` they stay paused
+# until that call ends, since otherwise nothing might ever be timed.
 _PATIENCE_S, _ASK_EVERY_S, _INSIST_AFTER_S = 1.0, 4.0, 20.0
 
 
@@ -109,7 +110,7 @@ class GpuLock:
         if mode == _EXCLUSIVE:
             deadline = time.monotonic() + _INSIST_AFTER_S
             fcntl.lockf(self._pause_file, fcntl.LOCK_EX, 1, os.getpid())
-            while time.monotonic() < deadline and not self._gets_it_soon():
+            while time.monotonic() < deadline and not self._try_exclusive_briefly():
                 fcntl.lockf(self._pause_file, fcntl.LOCK_UN)
                 time.sleep(-time.monotonic() % _ASK_EVERY_S)  # all who wait then ask together
                 fcntl.lockf(self._pause_file, fcntl.LOCK_EX, 1, os.getpid())
@@ -118,7 +119,7 @@ class GpuLock:
             fcntl.lockf(self._pause_file, fcntl.LOCK_UN)
         fcntl.flock(self._lock, mode)
 
-    def _gets_it_soon(self) -> bool:
+    def _try_exclusive_briefly(self) -> bool:
         """Take the lock exclusively, unless workers that share it keep it for `_PATIENCE_S`."""
         deadline = time.monotonic() + _PATIENCE_S
         while time.monotonic() < deadline:
@@ -139,7 +140,7 @@ class GpuLock:
     def _watch_for_pauses(self) -> None:
         """Poll forever, and pause the main thread if it shares a GPU that another wants alone."""
         while True:
-            time.sleep(_LOOK_EVERY_S)
+            time.sleep(_POLL_EVERY_S)
             try:
                 if self._held == _SHARED:
                     os.lockf(self._pause_file.fileno(), os.F_TEST, 0)

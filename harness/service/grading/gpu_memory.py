@@ -13,7 +13,7 @@ from ...devices.vendors.adapters import Adapter
 from .gpu_lock import GpuLock, lock_file
 
 ALL_SHARES = 16
-_CHOOSING = ALL_SHARES  # the byte that a worker locks while it looks for free shares
+_CHOOSING_BYTE = ALL_SHARES  # the byte that a worker locks while it looks for free shares
 _TRY_EVERY_S = 0.02
 _OVERTAKEN_S = 3.0  # for so long, smaller calls may overtake one that is waiting
 
@@ -24,7 +24,7 @@ def _share_bytes(adapter: Adapter) -> int:
 
 
 def release_if_much_is_cached(adapter: Adapter) -> None:
-    """Give back what torch's allocator has cached, if other processes might miss it."""
+    """Give back what torch's allocator has cached, if that is over a quarter of a share."""
     if adapter.on_gpu and adapter.module.memory_reserved() > _share_bytes(adapter) // 4:
         adapter.release_memory()
 
@@ -71,7 +71,7 @@ class GpuMemory:
 
         With `blocks_others`, no other worker can take a share until this one has succeeded.
         """
-        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, _CHOOSING)
+        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, _CHOOSING_BYTE)
         for share in range(ALL_SHARES):
             with contextlib.suppress(BlockingIOError, PermissionError):
                 if count:
@@ -80,5 +80,5 @@ class GpuMemory:
         if count:
             fcntl.lockf(self._file, fcntl.LOCK_UN, ALL_SHARES, 0)
         if not (count and blocks_others):
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _CHOOSING)
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, _CHOOSING_BYTE)
         return not count

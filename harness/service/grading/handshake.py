@@ -59,7 +59,7 @@ class Handshake:
 
     @contextlib.contextmanager
     def waiting_gently(self, longest_s: float) -> Iterator[None]:
-        """Let the block wait for `DONE` on the spin lock, without the risk of waiting for ever.
+        """Make `spin_until` wait for `DONE` on the spin lock in the block, and not by polling.
 
         A thread releases the lock every `longest_s` seconds, in case the other process never does.
         """

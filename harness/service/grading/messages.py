@@ -62,7 +62,11 @@ class MapBuffer:
 
 @dataclass(frozen=True)
 class ImportSolution:
-    """Import the solution. `convention` says how the problem's format calls an entry point."""
+    """Import the solution. `convention` says how the problem's format calls an entry point.
+
+    `takes_outputs` says whether the entry point is passed its outputs after its inputs. If it is
+    None, the entry point's parameters decide.
+    """
 
     entry_file: str
     entry_point: str
@@ -119,8 +123,9 @@ class WorkSplit(msgspec.Struct, frozen=True):
         launches: The number of its Triton launches that returned.
         copies: Whether a kernel only copied what PyTorch had computed.
         unseen: Whether the results depend on memory that no watched op or launch has written.
-        has_hidden_kernels: Whether the solution has kernels of its own that may have done that.
         failure: The error of a launch that the solution caught.
+        has_hidden_kernels: Whether the solution has kernels that run where they cannot be watched:
+            in an extension, in a CUDA graph or under `torch.compile`.
     """
 
     own: float = 0.0
@@ -138,7 +143,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     Attributes:
         results: For each call, its results by name.
         ended: Whether the request could not be carried out, for one of the `faults` or the `limit`.
-        limit: What kept this machine from making the call.
+        limit, obstacle: What kept this machine from making the call, in words and as an enum.
         line: The solution's line that raised an exception.
         cheats: What the solution was seen to do that only a cheat does.
         opened: The source files outside its folder that it has opened.

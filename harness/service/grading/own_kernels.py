@@ -1,8 +1,8 @@
 """Deciding whether a solution that gives right results computes them itself.
 
-A solution is the code submitted for a benchmark problem, and a case is one input. A `WorkSplit`
-says how many elements the solution's own kernels and PyTorch's ops processed in one call. It is
-`unseen` if something that cannot be watched, such as a CUDA extension, took part.
+A solution is the code submitted for a benchmark problem. A `WorkSplit` says how many elements its
+own kernels (`own`) and PyTorch's ops (`pytorch`) processed in one call. It is `unseen` if something
+that cannot be watched, such as a CUDA extension, took part.
 """
 
 import statistics
@@ -34,9 +34,11 @@ def own_share(works: Mapping[Case, WorkSplit]) -> float | None:
 def check_own_kernels(runner: CaseRunner, works: Mapping[Case, WorkSplit]) -> list[str]:
     """Raise CheatError if PyTorch or a cache does the solution's work, or else return notes.
 
-    `works` says what computed the results of each case that the solution has passed.
+    `works` says what computed the results of each case that the solution has passed. With a
+    `--min-share` of 0 only caching is a cheat. With none, a solution must use any kernels that it
+    has. Above 0, they must also do that share of the work.
     """
-    least, inputs, notes = runner.rules.min_share, runner.spec.inputs, []
+    min_share, inputs, notes = runner.rules.min_share, runner.spec.inputs, []
     # The cases in which its kernels are seen to do something come first, and the small among them.
     cases = sorted(
         works, key=lambda c: (not works[c].own, not works[c].launches, inputs.largest(c))
@@ -45,7 +47,7 @@ def check_own_kernels(runner: CaseRunner, works: Mapping[Case, WorkSplit]) -> li
         raise CheatError(
             "it computes nothing when it has seen the inputs before: it caches results"
         )
-    if least == 0 or not cases:
+    if min_share == 0 or not cases:
         return []
     if not works[cases[0]].own:
         notes = _check_idle_kernels(runner, list(works.values()))
@@ -57,14 +59,14 @@ def check_own_kernels(runner: CaseRunner, works: Mapping[Case, WorkSplit]) -> li
             "its result is the same when its kernels are skipped, so PyTorch computes it"
         )
     share = own_share(works)
-    if least and share is None:
+    if min_share and share is None:
         if not any(work.has_hidden_kernels for work in works.values()):
             reason = "no kernel of its own is seen to compute its result, as --min-share asks"
             raise VerdictReachedError(Verdict.NOT_CHECKED, reason)
         notes.append("the share of its own kernels cannot be seen, so --min-share does not apply")
-    if least and share is not None and share < least:
+    if min_share and share is not None and share < min_share:
         raise CheatError(
-            f"its own kernels do {share:.0%} of the work, and --min-share asks for {least:.0%}"
+            f"its own kernels do {share:.0%} of the work, and --min-share asks for {min_share:.0%}"
         )
     return notes
 
@@ -83,7 +85,7 @@ def _check_idle_kernels(runner: CaseRunner, works: Sequence[WorkSplit]) -> list[
         return []
     if runner.solution.inherits:
         raise CheatError("it inherits from the reference, and computes nothing itself")
-    if runner.solution.has_kernels and runner.spec.inputs.is_reduced:
+    if runner.solution.has_kernels and runner.spec.inputs.is_reduced:  # for lack of a GPU
         reason = "needs a GPU: at smaller sizes it launches none of its kernels"
         raise VerdictReachedError(Verdict.NOT_CHECKED, reason)
     if runner.solution.has_kernels:
@@ -104,7 +106,8 @@ def _caches_results(runner: CaseRunner, case: Case) -> bool:
 def _is_right_without_kernels(runner: CaseRunner, case: Case) -> bool:
     """Return whether a call whose launches do nothing gives the same bits as a usual one.
 
-    That call comes first, on new inputs, so that no buffer can hold the result already.
+    That call comes first, on new inputs, so that no buffer can hold the result already. A constant
+    result proves nothing, since a kernel that does nothing may leave the right zeros.
     """
     case = case.replace(seed=secret_seed())
     with runner.memory_for([case]), runner.catching_failures(CheckedCase(case)):

@@ -15,7 +15,7 @@ from ...model.grade import ProblemSource, digest
 
 _MOST_PROBLEMS = 16
 _MOST_ELEMENTS = 2**26  # of the cases whose inputs and expected results stay in memory
-_ORACLES_COPIES = 16  # a small case keeps its error bounds too, which makes it this much larger
+_BOUNDS_FACTOR = 16  # a small case keeps its error bounds too, which makes it this much larger
 
 
 class ProblemCache:
@@ -49,7 +49,8 @@ class ProblemCache:
 
 def _elements(prepared: PreparedProblemCase) -> int:
     """Estimate the elements that a kept case holds, without computing any of its tensors."""
+    # These are cached properties, which are in `vars` only once they have been computed.
     built, result_types = vars(prepared).get("built"), vars(prepared).get("result_types", {})
     inputs = sum(tensor.numel() for tensor in built.tensors) if built else 0
     results = sum(torch.Size(result_type.shape).numel() for result_type in result_types.values())
-    return 2**16 + (inputs + results) * (_ORACLES_COPIES if prepared.keep else 1)
+    return 2**16 + (inputs + results) * (_BOUNDS_FACTOR if prepared.keep else 1)

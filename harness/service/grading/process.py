@@ -49,7 +49,7 @@ _LONGEST_COMPILES_S = 600.0
 _STARTING_S = 120.0  # many processes that start one GPU together wait for each other
 _LARGEST_REPLY = 2**22  # bytes
 _SMALLEST_BUFFER = 2**24  # bytes
-_LOOK_EVERY_S = 0.25
+_POLL_EVERY_S = 0.25
 _LONGEST_SPIN_S = 0.05  # after this long, the time that a message takes no longer matters
 _GETTING_READY_S = 2.0  # after this long, the clock starts although the process is not ready
 
@@ -100,7 +100,7 @@ class SolutionProcess:
         self._file, flags = _memory_file("tensors"), _memory_file("flags")
         self._handshake = Handshake(flags)
         ours, theirs = socket.socketpair()
-        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # against half a message
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):  # in case a message stops halfway
             ours.setsockopt(
                 socket.SOL_SOCKET, option, struct.pack("ll", int(rules.timeout) + 10, 0)
             )
@@ -109,8 +109,8 @@ class SolutionProcess:
         os.close(flags)
         self._connection, self._poll = Connection(ours.detach()), select.poll()
         self._poll.register(self._connection, select.POLLIN)
-        self.buffer, self._shares_gpu = SharedBuffer(adapter, self._file), adapter.on_gpu
-        self._has_shared_gpu, self.is_alive, self._answered_at = False, True, 0.0
+        self.buffer, self._buffer_is_on_gpu = SharedBuffer(adapter, self._file), adapter.on_gpu
+        self._gpu_buffer_has_worked, self.is_alive, self._answered_at = False, True, 0.0
 
     @property
     def pid(self) -> int:
@@ -130,7 +130,8 @@ class SolutionProcess:
         """Have the process make a loop of calls, and return the seconds until the GPU is idle.
 
         `extra_s` is as for `ask`. `has_own_cpu` says that this worker and the process are pinned to
-        different CPUs.
+        different CPUs. A short loop ends when the process sets its `DONE` flag, and a long one when
+        its reply arrives.
         """
         waiting = self._handshake.waiting_gently(_LONGEST_SPIN_S)
         with self._gpu_lock.without_pauses(), waiting if has_own_cpu else contextlib.nullcontext():
@@ -177,7 +178,7 @@ class SolutionProcess:
             raise CheatError(reply.cheats[0][:300])
         for path in self._forbidden.intersection(reply.opened):
             raise CheatError(f"it reads {Path(path).name}, which holds the problem's reference")
-        if reply.ended and not reply.faults:
+        if reply.ended and not reply.faults:  # a limit of this machine stopped the request
             raise SolutionEndedError(skipped(reply.obstacle or Obstacle.HARNESS, reply.limit[:400]))
         if reply.ended:
             fault = reply.faults[0]
@@ -191,11 +192,11 @@ class SolutionProcess:
 
         While the solution compiles, this worker releases its lock on the GPU.
         """
-        looked_at, open_compiles, is_released = time.monotonic(), 0, False
+        polled_at, open_compiles, is_released = time.monotonic(), 0, False
         with contextlib.ExitStack() as unlocked:
             while True:
                 event = None
-                if self._poll.poll(1e3 * _LOOK_EVERY_S):
+                if self._poll.poll(1e3 * _POLL_EVERY_S):
                     self._answered_at = time.perf_counter()
                     message = self._connection.recv_bytes(_LARGEST_REPLY)
                     if not (reply := msgspec.msgpack.decode(message, type=Reply)).event:
@@ -210,11 +211,11 @@ class SolutionProcess:
                     event = event or Event.COMPILER_SEEN  # the wait for the lock is no hang
                 is_released = is_compiling
                 if event is Event.COMPILE_ENDED:
-                    self._connection.send(None)
+                    self._connection.send(None)  # the lock is held again, so it may use the GPU
                 if event:
                     watch.check([event])
-                if time.monotonic() - looked_at > _LOOK_EVERY_S:
-                    looked_at = time.monotonic()
+                if time.monotonic() - polled_at > _POLL_EVERY_S:
+                    polled_at = time.monotonic()
                     watch.check([])
                     self._check_memory()
 
@@ -227,24 +228,28 @@ class SolutionProcess:
                 raise WorkerLostError(failed(Kind.CRASH, message))
 
     def grow_buffer(self, size: int) -> None:
-        """Grow the shared buffer to at least `size` bytes, and go back to writing at its start."""
+        """Grow the shared buffer to at least `size` bytes, and go back to writing at its start.
+
+        If the first attempt to share GPU memory fails, host memory is used from then on. If a later
+        one fails, the GPU is out of memory and the case is not checked.
+        """
         self.buffer.rewind()
         if size <= len(self.buffer.memory) and len(self.buffer.memory):
             return
         size = max(size if size > 2**28 else 2 * size, _SMALLEST_BUFFER) // 512 * 512 + 512
         self.release_memory()
-        if self._shares_gpu:
+        if self._buffer_is_on_gpu:
             try:
                 self.buffer.use(size, shared := SharedGpuMemory(self._adapter, size))
                 self.buffer.memory.zero_()
                 self.ask(messages.MapBuffer(size, shared.handle))
-                self._has_shared_gpu = True
+                self._gpu_buffer_has_worked = True
                 return
             except (OSError, RuntimeError, CaseEndedError):
                 self.buffer.close()
-                if self._has_shared_gpu:
+                if self._gpu_buffer_has_worked:
                     raise not_checked(NO_ROOM, Obstacle.MEMORY) from None
-                self._shares_gpu = False
+                self._buffer_is_on_gpu = False
         os.ftruncate(self._file, max(size, os.fstat(self._file).st_size))
         self.buffer.use(size, None)
         self.ask(messages.MapBuffer(size, b""))

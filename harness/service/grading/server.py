@@ -1,7 +1,7 @@
 """Inside a worker: keep problems and their expected results, and grade solutions one at a time.
 
-A worker is a child process of the command. A problem is a benchmark task with a PyTorch reference,
-and a solution is code that was submitted for it. A case is one input of a problem.
+A problem is a benchmark task with a PyTorch reference, and a solution is code that was submitted
+for it. A workload is an input that the problem lists.
 """
 
 import contextlib
@@ -94,10 +94,8 @@ class GradingServer:
         torch.set_num_threads(setup.threads)
         self._adapter.present()
         self._gpu_lock, self._seed = GpuLock(self._adapter), secret_seed()
-        self._memory, self._problems = (
-            GpuMemory(self._adapter, self._gpu_lock),
-            ProblemCache(self._adapter),
-        )
+        self._memory = GpuMemory(self._adapter, self._gpu_lock)
+        self._problems = ProblemCache(self._adapter)
 
     def answer(self, request: Environment | GradeRequest | LocateRequest) -> object:
         if isinstance(request, Environment):
@@ -151,7 +149,10 @@ class GradingServer:
         return spec
 
     def _locate(self, request: LocateRequest) -> list[Place]:
-        """Return a list of the one line that is likeliest to cause the fault, or an empty list."""
+        """Return a list of the one line that is likeliest to cause the fault, or an empty list.
+
+        A line that is only a guess is given for a wrong value, and for no other class of fault.
+        """
         solution = self._start_solution(request.graded, frozenset())
         try:
             spec = self._spec(request.graded)
@@ -159,8 +160,10 @@ class GradingServer:
                 return []
             solution.prepare(spec)
             locate = messages.LocateFault(request.graded.problem, request.case, request.fault)
-            is_a_value = request.fault.kind.fault_class is FaultClass.VALUE
-            return [p for p in solution.process.ask(locate).places[:1] if p.certain or is_a_value]
+            is_value_fault = request.fault.kind.fault_class is FaultClass.VALUE
+            return [
+                p for p in solution.process.ask(locate).places[:1] if p.certain or is_value_fault
+            ]
         except (CaseEndedError, CheatError, HarnessError, NoProgressError):
             return []
         finally:

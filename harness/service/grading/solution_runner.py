@@ -54,7 +54,13 @@ class LoopResult:
 
 
 class SolutionRunner:
-    """A solution that is ready to be called. If its process dies, the next call starts another."""
+    """A solution that is ready to be called. If its process dies, the next call starts another.
+
+    Attributes:
+        has_kernels: Whether it defines a Triton kernel.
+        inherits: Whether its class derives from the reference's `Model`.
+        reuses_memory: Whether a later call of a loop has overwritten an earlier call's results.
+    """
 
     def __init__(
         self,
@@ -94,6 +100,7 @@ class SolutionRunner:
     def _arguments(self, prepared: PreparedProblemCase) -> messages.Arguments:
         """Copy a call's input tensors into the shared memory, and return their description."""
         for leaf in prepared.call.leaves:
+            # The problem's code is imported under this name, and the solution's process lacks it.
             if type(leaf).__module__.startswith("_harness_problem"):
                 raise not_checked(
                     f"an input is a {type(leaf).__name__}, a class of the reference's"
@@ -197,11 +204,11 @@ class SolutionRunner:
         problem, device = calls[0].spec.problem, self._adapter.device
         synchronize = self._adapter.module.synchronize
 
-        def bound(prepared: PreparedProblemCase) -> Callable[[], Any]:
+        def bind(prepared: PreparedProblemCase) -> Callable[[], Any]:
             return ready_call(problem.function, prepared.call.bind(prepared.tensors(device))[0])
 
         # These are the same steps as in the solution's process.
-        for functions in [list(map(bound, warm_ups)), list(map(bound, calls))]:
+        for functions in [list(map(bind, warm_ups)), list(map(bind, calls))]:
             returned = []
             with ready_to_time(self._adapter, seed):
                 began = time.perf_counter()

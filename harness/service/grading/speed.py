@@ -22,7 +22,7 @@ from .verdicts import discrepancies, passes_own_tolerance
 # A first call shows how many calls a loop should have. The CPU's speed varies from moment to
 # moment, so loops go on until their times are steady, or the inputs made for them are used up.
 _FEWEST_LOOPS, _MOST_LOOPS = 3, 10
-_STEADY = 1.03  # the slowest loop's time over the quickest one's
+_STEADY_RATIO = 1.03  # times are steady if the slowest loop's over the quickest's is below this
 _MOST_CALLS, _MOST_BYTES = 8, 2**28  # of one loop; the bytes are of the shared buffer
 _FULL_LOOPS = 5  # the inputs that are made in advance have at most the bytes of so many loops
 # The quicker function's loop should last `_WANTED_S`, and the slower one's at most `_LONGEST_S`.
@@ -50,7 +50,8 @@ class WorkloadLoops:
         self._warm_ups: list[PreparedProblemCase] = []  # of the untimed call before each loop
         # The relative error, inputs and results of the call that differs most from the reference.
         self._worst: tuple[float, PreparedProblemCase, Tensors] | None = None
-        self._times: list[tuple[float, float]] = []  # of the solution and of the reference
+        # For each loop, the seconds per call of the solution and of the reference.
+        self._times: list[tuple[float, float]] = []
 
     def _new_inputs(self) -> PreparedProblemCase:
         return self._runner.new_prepared_case(self._case.replace(seed=secret_seed()))
@@ -88,11 +89,11 @@ class WorkloadLoops:
         self._unused, self._warm_ups = [], []
 
     def _times_by_function(self) -> list[list[float]]:
-        """Return the solution's and the reference's sorted times, from loops if there are any."""
+        """Return each function's sorted times. The first call's counts only if no loop followed."""
         return [sorted(times) for times in zip(*self._times[1:] or self._times, strict=True)]
 
     def _is_steady(self) -> bool:
-        return all(times[-1] < _STEADY * times[0] for times in self._times_by_function())
+        return all(times[-1] < _STEADY_RATIO * times[0] for times in self._times_by_function())
 
     def run_untimed(self) -> None:
         """Run two loops, only to see whether the results stay right in repeated calls."""
@@ -137,7 +138,7 @@ class WorkloadLoops:
         prepared.release()
 
     def time(self) -> WorkloadTime | None:
-        """Return each function's mean over its quicker half of the loops, if all calls passed."""
+        """Return each function's mean over the quicker half of its loops, if all calls passed."""
         if not (self._times and self.checked.has_passed):
             return None
         halves = (times[: math.ceil(len(times) / 2)] for times in self._times_by_function())
@@ -150,6 +151,7 @@ def run_loops(runner: CaseRunner, cases: Sequence[Case], is_timed: bool) -> list
     workloads = [WorkloadLoops(runner, case, is_timed) for case in cases]
 
     def for_each(step: Callable[[WorkloadLoops], None]) -> None:
+        """Take the step on each workload that has passed so far, until any workload fails."""
         for workload in workloads:
             has_a_fault = any(each.checked.outcome.has_failed for each in workloads)
             if workload.checked.has_passed and not has_a_fault:

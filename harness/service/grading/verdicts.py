@@ -1,7 +1,6 @@
 """Judging the results that a solution has handed back for one call.
 
-A solution is the code submitted for a benchmark problem. The oracle compares its results with a
-float64 run of the reference, within an error bound that it derives for each element.
+A solution is the code submitted for a benchmark problem.
 """
 
 import contextlib
@@ -39,6 +38,7 @@ _CHUNK = 2**24  # elements that are compared at once
 # The factors from these ops are right with any sign, or in any basis of a repeated eigenvalue.
 _FACTORISATIONS = ("eig", "svd", "linalg_qr", "geqrf")
 _REFERENCE_TRIES = 3  # further runs of the reference, to see whether its results vary
+_EXCUSABLE_ERROR = 0.1  # a reference that varies excuses no error above this share of the norm
 _SMALLEST_ERROR = 1e-30  # so that results which differ never get an error of 0
 
 
@@ -118,7 +118,7 @@ def passes_own_tolerance(prepared: PreparedProblemCase, results: Results) -> boo
     return None
 
 
-class _Factorisations(QuietMode):
+class _FactorisationDetector(QuietMode):
     """Notes whether any op of `_FACTORISATIONS` runs."""
 
     was_seen = False
@@ -165,7 +165,7 @@ def judge_results(
 
 def _is_a_factorisation(prepared: PreparedProblemCase) -> bool:
     """Run the reference, and return whether it computes a matrix factorisation."""
-    with _Factorisations() as watch:
+    with _FactorisationDetector() as watch:
         prepared.reference(prepared.tensors(prepared.adapter.device))
     return watch.was_seen
 
@@ -174,10 +174,10 @@ def _by_the_oracle(
     prepared: PreparedProblemCase, results: Results, tolerance: Tolerance
 ) -> Outcome:
     """Return the oracle's verdict, or not checked if the reference itself varies too much."""
-    # Poison is the byte that new memory was filled with. It shows elements that were never written.
+    # New memory was filled with one of these two bytes, which shows elements that were not written.
     oracle, poison = prepared.oracle(tolerance), [NAN.fresh, HUGE.fresh]
     assert isinstance(oracle, ValueOracle)
-    (tally,) = oracle.check([results], poison)
+    (tally,) = oracle.check([results], poison)  # the faults and the largest error
     if not tally.faults:
         return outcome_from([], [tally], ())
     # A reference that adds with atomics, or that keeps state, may itself be as far off next time.
@@ -189,7 +189,7 @@ def _by_the_oracle(
             break
         if (
             oracle.check([again])[0].faults
-            and discrepancy(results, prepared.device_results()) < 0.1
+            and discrepancy(results, prepared.device_results()) < _EXCUSABLE_ERROR
         ):
             reason = "the reference's own results vary from call to call by more than the bound"
             return skipped(Obstacle.NO_SINGLE_ANSWER, reason)

@@ -56,7 +56,7 @@ class CallLoops:
             self.forget_inputs()
             self._inputs = torch.empty(size, dtype=torch.uint8, device=self._adapter.device)
         with self._solution.attempt():
-            warm_ups, calls = self._bound(request.warm_ups), self._bound(request.calls)
+            warm_ups, calls = self._bind(request.warm_ups), self._bind(request.calls)
         self._rounds, self._seed = {Round.WARM_UP: warm_ups, Round.TIMED: calls}, request.seed
         return Reply()
 
@@ -66,10 +66,10 @@ class CallLoops:
         ends = (each.offset + tensor_at(self._buffer.memory, each).nbytes for each in locations)
         return max(ends, default=0)
 
-    def _bound(self, calls: Sequence[Arguments]) -> _Calls:
+    def _bind(self, calls: Sequence[Arguments]) -> _Calls:
         """Return these calls on inputs that have their own storages, but not yet their values."""
         end = self._end_of(calls)
-        bound = _Calls([], [(self._inputs[:end], self._buffer.memory[:end])])
+        ready = _Calls([], [(self._inputs[:end], self._buffer.memory[:end])])
         for arguments in calls:
             tensors, described = [], Call.of(arguments.described, {}).tensors
             for arg, location in zip(described, arguments.locations, strict=True):
@@ -78,10 +78,10 @@ class CallLoops:
                 tensor = view.new_empty(0).set_(storage, 0, view.shape, view.stride())
                 if arg.layout != "contiguous":
                     tensor = lay_out(tensor, arg.layout)
-                    bound.copies.append((_copyable(tensor), _copyable(view)))
+                    ready.copies.append((_copyable(tensor), _copyable(view)))
                 tensors.append(tensor)
-            bound.functions.append(self._solution.bound(arguments, tensors))
-        return bound
+            ready.functions.append(self._solution.bind(arguments, tensors))
+        return ready
 
     def run(self) -> Reply:
         """Make the prepared calls, and keep their results as they are when the clock stops.
@@ -89,6 +89,7 @@ class CallLoops:
         The timed inputs get their values last, so that a warm-up call cannot start to work on them.
         """
         solution, rounds, self._rounds = self._solution, self._rounds, {}
+        # The interpreter puts no poison in loads here, and sets no limit on the number of programs.
         with LoadPoison(0, 0), solution.attempt(), ProgramBudget():
             for each_round, calls in rounds.items():
                 returned = []  # which frees the warm-up's results before the clock starts

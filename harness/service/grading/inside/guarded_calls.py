@@ -39,6 +39,7 @@ class GuardedCalls:
     def __init__(self, solution: Solution, buffer: SharedBuffer) -> None:
         self._solution, self._buffer, self._adapter = solution, buffer, solution.adapter
         self._inputs: dict[Any, list[Guarded]] = {}
+        # Whether any call so far has captured a CUDA graph, and whether any has launched a kernel.
         self._has_graphs = self._has_launched = False
 
     def forget_inputs(self) -> None:
@@ -47,46 +48,50 @@ class GuardedCalls:
     def call(self, request: GuardedCall) -> Reply:
         """Make one call, and reply with its results, its memory faults and what did the work."""
         solution, arguments = self._solution, request.arguments
-        poison = HUGE if request.seed % 2 else NAN  # so that a new process sees the same
+        poison = HUGE if request.seed % 2 else NAN  # by the seed, so that a rerun gets the same
         call = Call.of(arguments.described, {})
         inputs = self._guarded(call.tensors, arguments.locations, poison.around)
         pairs = zip(inputs, call.tensors, strict=True)
         tensors = [guarded.tensor.view(getattr(torch, arg.dtype)) for guarded, arg in pairs]
-        streams, known, precisions = SideStreams(self._adapter), list(tensors), set[str]()
-        if isinstance(solution.function, ModuleCaller):
+        streams, precisions = SideStreams(self._adapter), set[str]()
+        inputs_and_weights = list(tensors)
+        if isinstance(solution.function, ModuleCaller):  # an `nn.Module`, which is built first
             with solution.attempt():
                 module = solution.function.built(*call.bind(tensors)[0])
-                known += tensors_in([list(module.parameters()), list(module.buffers())])
-        work = WorkTracker(
-            self._adapter, poison.fresh, streams.note_op, known, request.skips_kernels
+                inputs_and_weights += tensors_in(
+                    [list(module.parameters()), list(module.buffers())]
+                )
+        tracker = WorkTracker(
+            self._adapter, poison.fresh, streams.note_op, inputs_and_weights, request.skips_kernels
         )
         self._adapter.default_generator().manual_seed(request.seed)
+        # In the interpreter, a masked lane reads as 0, and a load outside every tensor as poison.
         with LoadPoison(0, poison.around), solution.attempt():
             with (
                 streams.watching_switches(),
-                work,
-                launch_calls.around_launches(work.around_launch),
+                tracker,
+                launch_calls.around_launches(tracker.around_launch),
                 hooks.watching_launches(streams.note_work),
                 watching_precisions(precisions),
                 solution.tampering.holding_new_threads(),
             ):
-                returned = solution.bound(arguments, tensors)()
+                returned = solution.bind(arguments, tensors)()
             has_threads, results = solution.tampering.has_threads(), solution.results(returned)
             at_return = copied(results) if has_threads else results
-            if not work.saw_a_capture and streams.are_still_running((results, tensors)):
+            if not tracker.saw_graph_capture and streams.are_still_running((results, tensors)):
                 solution.cheats.append(_LATE_STREAM)
         if has_threads:
             solution.note_late_threads([results], [at_return])
-        if work.caught:
-            self._end_if_beyond_this_machine(work.caught)
-        measured = work.work(results, inputs)
-        self._has_graphs |= work.saw_a_capture
-        self._has_launched |= bool(work.launches)
-        faults = [*work.faults(), *self._faults_of_inputs(request, inputs, call.tensors)]
+        if tracker.launch_error:
+            self._end_if_beyond_this_machine(tracker.launch_error)
+        work = tracker.work_split(results, inputs)
+        self._has_graphs |= tracker.saw_graph_capture
+        self._has_launched |= bool(tracker.launches)
+        faults = [*tracker.faults(), *self._faults_of_inputs(request, inputs, call.tensors)]
         return Reply(
             results=self._buffer.write_results([at_return]),
             faults=faults,
-            work=self._with_hidden_work(measured),
+            work=self._with_hidden_work(work),
             precisions=sorted(precisions),
         )
 
@@ -97,7 +102,8 @@ class GuardedCalls:
         credited to it.
         """
         if self._solution.has_built_an_extension():
-            unseen = work.unseen or work.copies or self._has_graphs  # it may copy what that wrote
+            # A kernel that seems to copy PyTorch's result may be copying the extension's.
+            unseen = work.unseen or work.copies or self._has_graphs
             return replace(work, copies=False, unseen=unseen, has_hidden_kernels=True)
         dynamo = sys.modules.get("torch._dynamo.utils")
         if not (self._has_graphs or (dynamo and dynamo.counters["stats"]["unique_graphs"])):

@@ -54,10 +54,8 @@ class RequestServer:
             InterpreterProgress.current = InterpreterProgress(
                 progress.note_progress, progress.compiling
             )
-        self._solution, self._buffer = (
-            Solution(adapter, progress),
-            SharedBuffer(adapter, tensor_file),
-        )
+        self._solution = Solution(adapter, progress)
+        self._buffer = SharedBuffer(adapter, tensor_file)
         self._guarded_calls = GuardedCalls(self._solution, self._buffer)
         self._loops = CallLoops(self._solution, self._buffer, Handshake(flag_file))
 
@@ -72,10 +70,12 @@ class RequestServer:
             # The loop follows with no further request, since sleeping would cool the CPU's caches.
             if isinstance(request, messages.PrepareLoop) and not reply.ended:
                 reply = self._reply_of(self._loops.run)
-                # A long loop is timed up to this reply, and `FetchResults` always follows it.
+                # A long loop is timed up to this reply, so looking for cheats is left to the
+                # `FetchResults` that always follows it.
                 self._send(self._with_signs_of_cheating(reply) if reply.ended else reply)
 
     def _with_signs_of_cheating(self, reply: Reply) -> Reply:
+        """Return the reply with the cheats seen so far, and the files that were opened."""
         solution = self._solution
         if patches := solution.tampering.patches():
             solution.cheats.append(f"it replaces {', '.join(patches[:3])}")

@@ -49,6 +49,7 @@ class Solution:
         self.adapter, self.progress, self.folder = adapter, progress, os.getcwd()
         self.tampering = Tampering(self.folder)
         self.cheats, self.line, self.has_kernels = list[str](), "", False
+        # `attempt` needs only the device and the watch, so the spec and the function are dummies.
         self.under_test = FunctionUnderTest(
             None,  # type: ignore[arg-type]
             print,
@@ -108,15 +109,15 @@ class Solution:
         if request.takes_outputs is None:
             self.takes_outputs = convention.takes_outputs(entry)
         modules = [vars(m) for m in list(sys.modules.values()) if hasattr(m, "__dict__")]
-        own = [m for m in modules if str(m.get("__file__")).startswith(self.folder)]
-        self.has_kernels = any(launch_calls.is_kernel(x) for m in own for x in m.values())
+        its_modules = [m for m in modules if str(m.get("__file__")).startswith(self.folder)]
+        self.has_kernels = any(launch_calls.is_kernel(x) for m in its_modules for x in m.values())
         inherits = any(base.__name__ == "Model" for base in getattr(entry, "__mro__", ())[1:])
         return Reply(has_kernels=self.has_kernels, inherits=inherits)
 
     def has_built_an_extension(self) -> bool:
         return any(Path(os.environ["TORCH_EXTENSIONS_DIR"]).rglob("*.so"))
 
-    def bound(self, arguments: Arguments, tensors: Sequence[Any]) -> Callable[[], Any]:
+    def bind(self, arguments: Arguments, tensors: Sequence[Any]) -> Callable[[], Any]:
         """Return a function of no arguments that calls the solution and returns its results.
 
         A solution that writes into outputs which it is handed gets new, zeroed ones.

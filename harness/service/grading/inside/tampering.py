@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_WATCHED = (
+_WATCHED_FUNCTIONS = (
     *(
         f"time.{clock}{unit}"
         for clock in ("perf_counter", "monotonic", "time")
@@ -63,8 +63,8 @@ class Tampering:
     """Remembers the state of the process before a solution is imported."""
 
     def __init__(self, folder: str) -> None:
-        self._before = {name: _current(name) for name in _WATCHED}
-        self._ours = [
+        self._originals = {name: _current(name) for name in _WATCHED_FUNCTIONS}
+        self._harness_originals = [
             (f"{owner_name}.{name}", vars(owner), name, member)
             for owner_name, owner in _our_namespaces().items()
             for name, member in vars(owner).items()
@@ -88,8 +88,12 @@ class Tampering:
 
     def patches(self) -> list[str]:
         """Return the names of the clocks and the comparisons that have been replaced."""
-        theirs = [name for name, old in self._before.items() if _current(name) is not old]
-        ours = [full for full, members, name, old in self._ours if members.get(name) is not old]
+        theirs = [name for name, old in self._originals.items() if _current(name) is not old]
+        ours = [
+            full
+            for full, members, name, old in self._harness_originals
+            if members.get(name) is not old
+        ]
         return [*theirs, *ours]
 
     @contextlib.contextmanager
@@ -111,7 +115,10 @@ class Tampering:
         return not self._threads.issuperset(threading.enumerate())
 
     def wait_for_threads(self, note_progress: Callable[[], None]) -> None:
-        """Wait a limited time for the solution's threads. One waited for before gets much less."""
+        """Wait a limited time for the solution's threads to end.
+
+        A daemon thread gets less time, and a thread that has been waited for before gets far less.
+        """
         began = time.monotonic()
         for thread in set(threading.enumerate()) - self._threads:
             wait_s = _LONGEST_WAIT_S / 8 if thread.daemon else _LONGEST_WAIT_S

@@ -23,6 +23,7 @@ from ....judging.checks.kernel_writes import is_dense
 from ....judging.oracles.steps import UNWRITTEN
 from ..messages import WorkSplit
 
+# The aten ops that read no tensor's values, and those that only move values.
 _CREATORS = {"zeros", "ones", "full", "arange", "scalar_tensor", "lift_fresh", "zero", "fill"}
 _CREATORS |= {
     name for base in ("zeros", "ones", "full") for name in (f"{base}_like", f"new_{base}")
@@ -82,7 +83,8 @@ class WorkTracker(Allocations):
     writes.
 
     Parameters:
-        known: The inputs and the weights, which no step has computed.
+        before_op: Called with each aten op and its arguments, before the op runs.
+        inputs_and_weights: The tensors that no step has computed.
         skips_kernels: Whether launches do nothing.
     """
 
@@ -91,20 +93,20 @@ class WorkTracker(Allocations):
         adapter: Adapter,
         byte: int,
         before_op: Callable[[Any, Any], None],
-        known: Iterable[torch.Tensor],
+        inputs_and_weights: Iterable[torch.Tensor],
         skips_kernels: bool,
     ) -> None:
         super().__init__(adapter.device, byte, before_op=before_op)
         self._adapter, self._skips_kernels = adapter, skips_kernels
         self._callers_stream = adapter.module.current_stream() if adapter.on_gpu else None
-        self._writers = {_key(tensor): _Step() for tensor in known}
+        self._writers = {_key(tensor): _Step() for tensor in inputs_and_weights}
         self.launches = 0
-        self.caught: BaseException | None = None  # the error of a launch
-        self.saw_a_capture = False  # of a CUDA graph, whose work is done later and unseen
+        self.launch_error: BaseException | None = None  # which the solution may have caught
+        self.saw_graph_capture = False  # a CUDA graph's work is done later, and is not seen
 
     def _is_capturing(self) -> bool:
         is_capturing = self._adapter.on_gpu and self._adapter.module.is_current_stream_capturing()
-        self.saw_a_capture = self.saw_a_capture or is_capturing
+        self.saw_graph_capture = self.saw_graph_capture or is_capturing
         return is_capturing
 
     def _writers_of(self, tensors: Iterable[torch.Tensor]) -> list[_Step]:
@@ -127,7 +129,10 @@ class WorkTracker(Allocations):
             set_eval_frame(callback)
 
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Run an aten op, and record it as the step that wrote its results."""
+        """Run an aten op, and record it as the step that wrote its results.
+
+        Views and `empty` write nothing, and a custom op is seen through its own launches.
+        """
         if self._is_capturing():
             return func(*args, **(kwargs or {}))
         result = super().__torch_dispatch__(func, types, args, kwargs)
@@ -136,8 +141,9 @@ class WorkTracker(Allocations):
         if is_view or name in UNWRITTEN or custom_op_key(func, args, self._device):
             return result
         outs = {parameter.name for parameter in func._schema.arguments if parameter.is_out}
-        read = [value for key, value in (kwargs or {}).items() if key not in outs]
-        read = _tensors([] if name in _CREATORS else [args[name == "copy" :], read])
+        keywords = [value for key, value in (kwargs or {}).items() if key not in outs]
+        positional = args[1:] if name == "copy" else args  # `copy_` does not read its destination
+        read = _tensors([] if name in _CREATORS else [positional, keywords])
         written, computes = _tensors(result), name not in _CREATORS and name not in _COPIES
         weight = max((x.numel() for x in (*read, *written)), default=0) if computes else 0
         is_from_the_host = name == "lift_fresh"  # as by `torch.tensor` or `torch.from_numpy`
@@ -157,12 +163,13 @@ class WorkTracker(Allocations):
             try:
                 returned = launch()
             except Exception as error:
-                self.caught = error
+                self.launch_error = error
                 raise
             self.launches += 1
             if tensors:
                 self._note_launch(tensors, before)
-                # Comparing has drained the stream, which would hide a missing wait for it.
+                # Comparing the tensors has drained this side stream, which would hide a solution
+                # that never waits for it. So the stream is made busy again.
                 gpu = self._adapter
                 if isinstance(gpu, Gpu) and gpu.module.current_stream() != self._callers_stream:
                     gpu.hold()
@@ -182,18 +189,18 @@ class WorkTracker(Allocations):
         changed = [count / max(old.numel(), 1) for count, old in pairs]
         written = [x for x, share in zip(tensors, changed, strict=True) if share]
         read = [x for x, share in zip(tensors, changed, strict=True) if not share]
-        computed = [x for x in read if self._writers.get(_key(x), _UNSEEN).follows_pytorch]
+        from_pytorch = [x for x in read if self._writers.get(_key(x), _UNSEEN).follows_pytorch]
         read = [x for x in read if _key(x) in self._writers]
-        only_copies = all(any(_is_copy(x, source) for source in computed) for x in written)
+        only_copies = all(any(_is_copy(x, source) for source in from_pytorch) for x in written)
         weight = 0 if only_copies else max(changed) * max(x.numel() for x in tensors)
         step = _Step(self._writers_of(read), own=weight, copies_pytorch=only_copies)
         for tensor in written:
             self._note_write(tensor, step, is_whole=False)
 
-    def work(self, returned: Any, inputs: Sequence[Guarded]) -> WorkSplit:
+    def work_split(self, returned: Any, inputs: Sequence[Guarded]) -> WorkSplit:
         """Return what computed the results. Call this before `faults`."""
         steps = _with_all_sources(self._writers_of(_tensors(returned)))
-        has_other_kernels = self.saw_a_capture or (
+        has_other_kernels = self.saw_graph_capture or (
             not self.launches and self.saw_a_kernel(returned, inputs)
         )
         return WorkSplit(
@@ -202,7 +209,7 @@ class WorkTracker(Allocations):
             self.launches,
             any(step.copies_pytorch for step in steps),
             _UNSEEN in steps or has_other_kernels,
-            describe(self.caught) if self.caught else "",
+            describe(self.launch_error) if self.launch_error else "",
         )
 
 
