@@ -14,8 +14,8 @@ import torch
 def reserve(generator: torch.Generator, device: torch.device, count: int) -> int | None:
     """Reserve `count` counters for each CUDA thread, and return the offset of the first.
 
-    Return None if another thread drew at the same time, since the counters may then be that
-    thread's.
+    The generator's offset counts random words, of which a counter gives four. Return None if
+    another Python thread drew at the same time, since the counters may then be that thread's.
     """
     offset = generator.get_offset()
     if len(sys._current_frames()) == 1:

@@ -71,9 +71,9 @@ def _fill(x: torch.Tensor, lambd: float, generator: torch.Generator | None) -> t
     return x
 
 
-# This op is not in place, because a compiler would then lose the tag and draw new values when a
-# checkpoint recomputes. `distinct` is an empty random tensor: without a random argument, a compiler
-# would merge equal calls of an op that it does not know.
+# This op returns a new tensor. On an in-place op, a compiler would lose the tag that marks it as
+# random, and would draw new values when a checkpoint recomputes. `distinct` is an empty random
+# tensor: without a random argument, a compiler would merge equal calls of an unknown op.
 _EXPONENTIAL = registered.register(
     "exponential(Tensor like, float lambd, Tensor distinct) -> Tensor",
     lambda like, lambd, distinct: _fill(torch.empty_like(like), lambd, None),
@@ -152,7 +152,7 @@ def _split_like_aten(x: torch.Tensor) -> list[torch.Tensor]:
 def _draw(
     x: torch.Tensor, device: torch.device, scale: tuple[int, ...], generator: torch.Generator | None
 ) -> None:
-    """Launch the kernel on a contiguous tensor of under 2 GiB."""
+    """Launch the kernel on a contiguous tensor of under 2 GiB. `scale` is from `_scale_words`."""
     address = x.data_ptr()
     steps, launches = _launches(x.numel(), x.dtype, device, not address % 16, False)
     key, seed, offset = _reserve(device, generator, steps)
@@ -170,8 +170,9 @@ def _draw(
 def _generator_of(device: torch.device) -> tuple[Callable[[], bool], Any]:
     """Return a function that says whether to draw a key, and the device's default generator.
 
-    A key in device memory replaces the generator's offset in two cases: off NVIDIA, where it is not
-    known how aten moves the offset, and while a CUDA graph is captured, which would freeze it.
+    A key is a new random seed in device memory, which the kernel uses in place of the generator's
+    seed and offset. It is needed off NVIDIA, where it is not known how aten moves the offset, and
+    while a CUDA graph is captured, which would freeze the offset.
     """
     if device.index is None or not target_of(device).nvidia:
         return lambda: True, None
@@ -181,9 +182,9 @@ def _generator_of(device: torch.device) -> tuple[Callable[[], bool], Any]:
 def _reserve(
     device: torch.device, generator: torch.Generator | None, steps: int
 ) -> tuple[torch.Tensor | None, int, int]:
-    """Take `steps` counters from the generator, and return (key, seed, offset).
+    """Take `steps` Philox counters for each thread, and return (None, seed, offset).
 
-    Either the key is None, or it holds the seed and the other two are 0.
+    If they cannot be reserved, return (key, 0, 0). The key is a tensor that holds a new seed.
     """
     needs_key, default_generator = _generator_of(device)
     generator = generator or default_generator
@@ -211,6 +212,7 @@ def _launches(
     threads, steps = _aten_grid(size, dtype, target)
     block = min(1024, target.max_tile // 4) if target.cores > 1 else next_power_of_2(threads)
     blocks, aligned_size = cdiv(threads, block), size - size % 16
+    # Each span is one launch: how many elements it may write, its first block, and its end block.
     spans = [(size, 0, steps * blocks)]
     if aligned_size < size and steps > 1:
         # Stores are 16 bytes wide only if 16 divides the size, so the tail gets its own launch.

@@ -3,6 +3,11 @@
 `choose` finds the kind of a call's shape, looks up that kind's tile in a tuning table, and fits the
 tile to the call and the target. This is plain arithmetic with no tensors, so any machine can
 compute the plan for any device.
+
+A row is the set of elements that the op reduces over, and a tile is several rows by a block of
+columns. A long row takes two passes: one reduces it, and one writes its results. The passes are
+*pipelined* if one launch makes both, the second `lag` blocks behind the first; this is unrelated to
+Triton's `num_stages`. A row is *peeled* if its unaligned ends are loaded apart from its body.
 """
 
 import functools
@@ -29,7 +34,8 @@ _LOOSE = 0.7  # A row is loose if it fills less than this share of the next powe
 _MAX_PIPELINED_BLOCKS = 512  # for each row, since one program merges the statistics of them all
 CACHED_BYTES = 2**25  # A smaller input is still in L2 when a second launch reads it.
 _MAX_GROUPED_ROWS = 1024  # in one tile
-# A slab of this size is large enough to repay merging the groups, and small enough to stay in L2.
+# A slab is the rows along one inner axis. At this size it is large enough to repay merging the
+# groups of `RowView.grouped`, and small enough to stay in L2.
 _GROUPED_BYTES = range(2**16, 2**18 + 1)
 _SCRATCH_BYTES = 990_000  # This stays under 1 MB after the allocator has rounded it up.
 
@@ -55,10 +61,12 @@ class RowGeometry:
         y_per_row: Whether the second input has one value for each row.
         is_product: Whether the op is `prod`, which has far less arithmetic than a sum of exps.
         contiguous_rows: Whether, in every tensor, each row starts where the previous one ends.
-        divisor: For an `outer_dim` call, the result of `RowView.alignment`.
+        divisor: In an `outer_dim` call, the number of elements, up to 16, to which accesses along
+            the inner axis are aligned. In any other call it is 16.
         mixed: Whether the call is `outer_dim` although some tensor has dense rows.
         channels_last: Whether the call is `mixed` and that tensor is the first input.
-        groups: The number of these rows that make up one true row; see `RowView.grouped`.
+        groups: Into how many rows `RowView.grouped` has cut each of the op's rows. The sizes above
+            are those after the cut.
     """
 
     family: str
@@ -91,7 +99,8 @@ class RowGeometry:
     def alignment(self) -> str:
         """The `ShapeKind.alignment` of an `outer_dim` call.
 
-        Skewed rows can move in vectors, but their tiles share cache sectors.
+        "odd" accesses are one element wide. "skewed" ones are vectors, but neighbouring tiles share
+        cache sectors.
         """
         if self.divisor == 16:
             return ""
@@ -136,7 +145,10 @@ class RowGeometry:
         return _peeled_length(self.length) if self.peels(target) else self.length
 
     def wraps(self, block_rows: int, target: Target) -> bool:
-        """Return whether tiles carry on past the inner axis, as they do if stopping is wasteful."""
+        """Return whether a tile's rows carry on past the end of the inner axis, into the next one.
+
+        They do if padding the inner axis to whole tiles would add over 25% to it.
+        """
         wasteful = cdiv(self.inner, block_rows) * block_rows > 1.25 * self.inner
         return target.scattered_rows and self.inner < self.rows and wasteful and self.groups == 1
 
@@ -166,7 +178,9 @@ class LaunchPlan:
         lanes: The number of threads that share a row of a tile. A value of 1 leaves that to
             Triton, or means one thread for short unaligned rows.
         lag: If above 0, the passes are pipelined, this many blocks apart.
-        hints, overlaps, keeps: As in `Tile`.
+        hints: Whether loads have eviction policies.
+        overlaps: Whether the last pipelined blocks overlap their neighbours, and so need no masks.
+        keeps: Whether the cache is asked to keep a row until its second pass.
     """
 
     block_rows: int
@@ -180,7 +194,7 @@ class LaunchPlan:
     keeps: bool = False
 
     def ring_size(self, geometry: RowGeometry, target: Target) -> int:
-        """Return for how many tiles at a time the pipelined kernel keeps its blocks' statistics."""
+        """Return how many tiles' statistics the pipelined kernel holds before it reuses space."""
         tiles = geometry.tiles(self.block_rows, target)
         if self.block_rows == 1:
             return tiles
@@ -233,7 +247,10 @@ def choose(
 
 
 def group_count(geometry: RowGeometry, target: Target) -> int:
-    """Return into how many rows `RowView.grouped` should cut each row, or 1 if it gains nothing."""
+    """Return into how many rows `RowView.grouped` should cut each row, or 1 if it gains nothing.
+
+    Cutting rows widens the inner axis, which turns unaligned 2-byte accesses into vectors.
+    """
     slabs = geometry.rows // geometry.inner
     slab_bytes = geometry.nbytes * geometry.inner // geometry.rows
     result_per_element = (
@@ -307,7 +324,7 @@ def _may_pipeline(plan: LaunchPlan, geometry: RowGeometry, target: Target) -> bo
 
 
 def _may_use_lanes(geometry: RowGeometry, target: Target, cols: int, lanes: int) -> bool:
-    """Return whether the kernels can fold a tile of `cols` columns into `lanes` lanes."""
+    """Return whether the kernels can share each row of a `cols`-wide tile among `lanes` threads."""
     streams = (
         target.nvidia
         and geometry.accumulator_bytes == 4
@@ -338,7 +355,10 @@ def _fixed_grid_plan(
 
 
 def _outer_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKind:
-    """Classify an `outer_dim` call whose rows fit in `cols` columns, a power of two."""
+    """Classify an `outer_dim` call whose rows fit in `cols` columns, a power of two.
+
+    A kind with no `size` is for long rows, which the kernel loops over.
+    """
     if geometry.groups > 1:
         return ShapeKind(GROUPED)
     many_rows = geometry.rows >= 32 * target.cores
@@ -353,7 +373,7 @@ def _outer_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKi
 
 
 def _last_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKind:
-    """Classify any other call whose rows fit in `cols` columns, a power of two."""
+    """Classify a call that is not `outer_dim`, whose rows fit in `cols` columns, a power of two."""
     loose = geometry.body_length(target) < _LOOSE * cols
     if cols <= _SHORT_ROW and geometry.ragged:
         return ShapeKind(LAST_DIM, "short", "odd", packed=geometry.packs(target), cols=max(cols, 4))
@@ -371,7 +391,10 @@ def _last_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKin
 
 
 def _pipelined_kind(kind: ShapeKind, geometry: RowGeometry, cols: int) -> ShapeKind | None:
-    """Return the kind to pipeline with, if the input would otherwise come from memory twice."""
+    """Return the kind whose table entry is to be tried for a pipelined plan, in place of `kind`.
+
+    Return None unless the input would otherwise come from memory twice.
+    """
     # Unaligned tiles share cache sectors, which on a longer row leave L2 before they are reused.
     is_long = not kind.size or (kind.size, kind.alignment) == ("medium", "odd")
     if kind.layout == OUTER_DIM and is_long and (not geometry.alignment or cols <= 16384):
@@ -383,7 +406,11 @@ def _pipelined_kind(kind: ShapeKind, geometry: RowGeometry, cols: int) -> ShapeK
 
 
 def _fit(tile: Tile, geometry: RowGeometry, target: Target, row_width: int) -> LaunchPlan:
-    """Fit `tile` to the call and the target. `row_width` is a row's length as a power of 2."""
+    """Fit a tuning table's entry to the call and the target. `Tile` describes its fields.
+
+    `row_width` is a row's length, rounded up to a power of 2. The plan is pipelined if the entry
+    has a lag and the scratch buffer allows it. Otherwise rows are split until the GPU is full.
+    """
     words_per_element = geometry.accumulator_bytes // 4
     max_elements = target.max_tile // words_per_element
     elements = tile.elements // words_per_element
@@ -397,6 +424,7 @@ def _fit(tile: Tile, geometry: RowGeometry, target: Target, row_width: int) -> L
     else:
         cols = min(row_width, max_elements)
         rows = max(min(elements, max_elements) // cols, 1)
+    # Keep the entry's number of elements for each thread.
     threads = tile.warps * 32 * rows * cols // elements
     if geometry.y_per_row and not tile.rows:  # A reduction's backward needs more registers.
         threads *= 2

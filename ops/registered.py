@@ -78,7 +78,11 @@ def apply(
     cast: torch.dtype | None = None,
     keepdim: bool = True,
 ) -> torch.Tensor:
-    """Call `rowwise.apply`, through the registered op or autograd if either must see the call."""
+    """Call `rowwise.apply`, through the registered op or autograd if either must see the call.
+
+    `formula` numbers the op, `y` is its second input if it has one, and `cast` is the dtype to
+    which `x` is rounded first.
+    """
     if forward_ad._current_level >= 0 and (_is_dual(x) or (y is not None and _is_dual(y))):
         raise NotImplementedError("these ops have no forward-mode derivative; use ops.enabled()")
     if needs_dispatcher(x) or (y is not None and needs_dispatcher(y)):
@@ -123,7 +127,10 @@ def _materialise(grad: torch.Tensor) -> torch.Tensor:
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """Return the gradient for each argument of the op `rowwise`."""
+    """Return the gradient for each argument of the op `rowwise`.
+
+    `saved` is the output of a softmax, or else the input `x`.
+    """
     (saved, y), (formula, dims, dtype, cast) = ctx.saved_tensors, ctx.call
     grad, y_grad = _materialise(grad), None
     if formula in _NORMALISING:

@@ -53,8 +53,9 @@ class RowView:
     def alignment(self, tensors: Sequence[int]) -> int:
         """Return a power of two up to 16 that divides the inner size and the other axes' strides.
 
-        Triton notices multiples of 16 for each argument, so 16 need only hold for `tensors`. A
-        smaller value is passed as DIVISOR, and so must hold for every tensor.
+        The result is 16 if that holds for the tensors at the indices `tensors`, since Triton
+        detects multiples of 16 in each argument separately. A smaller result must hold for every
+        tensor, since the kernel gets it as one constant, DIVISOR.
         """
         axes = (self.outer, self.middle, self.reduced)
         if math.gcd(self.inner.size, *(axis.strides[t] for axis in axes for t in tensors)) % 16:

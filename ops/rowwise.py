@@ -52,6 +52,7 @@ class _Prepared(NamedTuple):
 
 
 _MAX_FAMILIES = 1024
+# The calls on contiguous tensors, by all that describes a call except its shape.
 _families: dict[tuple[object, ...], CallFamily] = {}
 
 
@@ -193,7 +194,11 @@ def _prepare(
     device: torch.device,
     trial: tuning.TileTrial | None,
 ) -> _Prepared | None:
-    """Plan a call and build its launches. Return None if it needs more axes than a kernel has."""
+    """Plan a call and build its launches. Return None if it needs more axes than a kernel has.
+
+    `inputs` describes `x` and any `y`. `trial` is the candidate that `harness tune` is timing, if
+    there is one. The other parameters are those of `apply`.
+    """
     x_dtype, reduces = inputs[0][1], formula in _REDUCING
     kept_shape = result_shape(formula, shape, dims, True)
     out_shape = result_shape(formula, shape, dims, keepdim)
@@ -253,6 +258,8 @@ def _prepare(
     kernel_formula = scheduling.KernelFormula(
         formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
     )
+    # A slab is a contiguous matrix whose columns are the op's rows. Adjoining slabs can be read as
+    # one array, by two schedules that use no tuning table.
     has_slabs = aligned and same_strides and rows.has_slabs
     is_one_array = has_slabs and outer_dim and rows.slabs_adjoin and not geometry.y_per_row
     is_plain_float = accumulator == torch.float32 and x_dtype.itemsize in (2, 4)

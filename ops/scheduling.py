@@ -39,7 +39,10 @@ class KernelFormula(NamedTuple):
 def schedule(
     formula: KernelFormula, rows: RowView, geometry: RowGeometry, plan: LaunchPlan, target: Target
 ) -> Launches:
-    """Return the launches that carry out `plan`, and the number of scratch elements they need."""
+    """Return the launches that carry out `plan`, and the number of scratch elements they need.
+
+    `plans` describes the fields of `geometry` and of `plan`.
+    """
     builder = LaunchBuilder(formula, rows, geometry, plan, target)
     if geometry.groups > 1:
         return _streamed(builder)
@@ -145,6 +148,7 @@ def _single_pass(builder: LaunchBuilder) -> Launches:
     results_adjoin = reduces or (geometry.channels_last and cols <= 4)
     one_lane_allowed = results_adjoin and geometry.loads_by_element(target)
     lanes = plan.lanes if one_lane_allowed or plan.lanes > 1 else 0
+    # A reduction skips the tile's last quarter if the rows end before it.
     trims = reduces and 0 < 4 * lanes <= cols and geometry.is_loose_in(cols)
     rows_across_threads = plan.warps * 32 * geometry.vector
     strided = target.nvidia and geometry.outer_dim and not geometry.mixed
@@ -204,7 +208,11 @@ def _split(builder: LaunchBuilder) -> Launches:
 
 
 def _pipelined(builder: LaunchBuilder) -> Launches:
-    """Schedule both passes as one launch, after a launch that zeroes its counters."""
+    """Schedule both passes as one launch, after a launch that zeroes its counters.
+
+    The programs that write results run `write_lag` blocks behind those that reduce. If a tile has
+    several rows, `slices` programs in between merge its statistics, `merge_lag` blocks behind.
+    """
     geometry, plan = builder.geometry, builder.plan
     tiles, n_splits = builder.tiles, builder.column_blocks
     block_splits = max(next_power_of_2(n_splits), 32 // plan.block_rows)

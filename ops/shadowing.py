@@ -7,7 +7,9 @@ from pathlib import Path
 
 
 def defer_to_local_folder(name: str, package_file: str) -> bool:
-    """Import a folder `name` that is earlier on the path instead, and return whether there is one.
+    """Make `import name` give the user's folder `name`, if one is earlier on `sys.path` than ours.
+
+    Return whether there is such a folder. `package_file` is this package's `__init__.py`.
 
     Python prefers a package anywhere on the path to a folder with no `__init__.py`, so such a
     folder would otherwise lose to this package.

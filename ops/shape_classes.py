@@ -52,7 +52,11 @@ class ShapeClass:
     """The launches of one planned shape, each with a function that picks its resized arguments."""
 
     def __init__(self, call: PreparedCall, plan: LaunchPlan, length: int, peels: bool) -> None:
-        """Record `call`, which carries out `plan` (not a pipelined one) on rows of `length`."""
+        """Keep the launches of `call`, which carries out `plan` on rows of `length`.
+
+        The plan has no `lag`. With `peels`, the kernel loads a row's unaligned ends separately, and
+        its blocks cover only a multiple of 8 elements.
+        """
         *_, launches, _, self.scratch_dtype = call
         self.first, *self.later = (
             (*launch, _argument_picker(launch, length)) for launch in launches

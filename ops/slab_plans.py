@@ -1,4 +1,8 @@
-"""The launches of `kernels.slabs`. Their sizes follow from the GPU's, and come from no table."""
+"""The launches of `kernels.slabs`. Their sizes follow from the GPU's, and come from no table.
+
+A slab is a contiguous matrix whose columns are the op's rows. The kernels read it as one array,
+folded into lines in which each position always belongs to the same row.
+"""
 
 from .integers import cdiv, next_power_of_2
 from .kernels import slabs, splits
@@ -17,7 +21,7 @@ _LINES = 8  # in a tile; a thread loads one vector of 16 bytes from each
 def schedule(
     formula: KernelFormula, rows: RowView, geometry: RowGeometry, target: Target
 ) -> Launches | None:
-    """Return the launches for large slabs of a few rows, if tiles of rows would load too little."""
+    """Return the launches for large slabs of a few rows, or None if the table's tiles will do."""
     inner, slab_count = geometry.inner, geometry.rows // geometry.inner
     # Otherwise a tile of rows is full, and its threads load 8 bytes or more.
     tiles_are_poor = geometry.vector * geometry.element_bytes < 8 or inner != next_power_of_2(inner)
@@ -27,6 +31,7 @@ def schedule(
     programs = target.cores * _WARPS_PER_CORE // _WARPS
     positions = _WARPS * target.warp_size * 16 // geometry.element_bytes
     blocks = cdiv(geometry.length, positions * _LINES)  # the tiles at the same positions
+    # A strip is all the tiles at the same positions. `per_strip` programs share each one.
     if not (per_strip := min(blocks, programs // geometry.rows)):
         return None
     n_splits, block_rows = per_strip * inner, next_power_of_2(inner)

@@ -1,7 +1,11 @@
 """The launches of `kernels.strips`, for the shapes on which they beat the table's schedules.
 
-A strip is one or two cache lines wide and some hundreds of lines long. A shorter one does not repay
-the exchange of statistics, and a longer one leaves the cache before its second pass.
+A slab is a contiguous matrix whose columns are the op's rows. The kernel folds it into lines of
+`period` elements, each of which holds `groups` elements of every row. A program takes a strip: the
+same few positions of every line.
+
+A strip is 128 or 256 bytes wide and some hundreds of lines long. A shorter one does not repay the
+exchange of statistics between programs, and a longer one leaves the cache before its second pass.
 """
 
 from typing import NamedTuple
@@ -36,7 +40,7 @@ def _sizes(geometry: RowGeometry) -> StripSizes | None:
     is_half, is_backward = geometry.element_bytes == 2, geometry.family == "backward"
     positions = _CACHE_LINE_BYTES // geometry.element_bytes
     most_lines = 700 if is_half and not is_backward else 512
-    # A period must be at least as long as a slab's edges.
+    # 16 groups halve the number of lines. A line must also be as long as a slab's unaligned ends.
     needs_16 = geometry.length > 8 * most_lines or 8 * geometry.inner < slabs.ALIGN.value
     groups = 16 if needs_16 else 8
     if geometry.inner < _FEW_ROWS:
@@ -53,7 +57,8 @@ def schedule(
 ) -> Launches | None:
     """Return the launches for slabs of long unaligned rows, or None if strips do not suit them.
 
-    If the scratch buffer cannot hold the words of all slabs, they are done in several batches.
+    A slab needs an 8-byte word of scratch for each position. If the words of all slabs do not fit,
+    the slabs are done in several batches.
     """
     if not (target.pipelining and (sizes := _sizes(geometry))) or group_count(geometry, target) > 1:
         return None

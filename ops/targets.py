@@ -9,6 +9,7 @@ import triton
 
 from .kernels.schedules import single_pass
 
+# Whether Triton's interpreter runs the kernels. Only its functions have the method `rewrite`.
 INTERPRETED = hasattr(single_pass, "rewrite")
 TRITON_VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
@@ -27,10 +28,12 @@ class Target:
         fixed_grid: Whether a launch has at most one program for each core.
         scattered_rows: Whether a tile's rows may lie anywhere, and not only one stride apart.
         has_float64: Whether kernels can compute in float64.
-        nvidia: Whether loads take eviction policies, and folding a tile into lanes is free.
+        nvidia: Whether it is an NVIDIA GPU. There, loads take eviction policies, and reshaping a
+            tile so that each thread reduces its own columns is free.
         ptx: Whether kernels are compiled to PTX, and so may hold inline PTX.
         has_gather: Whether Triton has `tl.gather`.
-        pipelining: Whether, on NVIDIA, a program may wait for programs with lower ids.
+        pipelining: Whether, on NVIDIA, a program may wait for others of the same launch. This is
+            unrelated to Triton's `num_stages`.
         chaining: Whether a kernel may start before the one that it depends on has ended.
     """
 
@@ -77,7 +80,7 @@ def target_of(device: torch.device) -> Target:
     properties = driver.utils.get_device_properties(driver.get_current_device())
     name = f"{backend.backend}:{backend.arch}"
     if backend.backend == "npu":
-        # 192 KiB of unified buffer hold a tile's inputs, its temporaries and their double buffers.
+        # Ascend's on-chip buffer of 192 KiB holds a tile's inputs and temporaries, each twice.
         cores = properties.get("num_vectorcore", 40)
         return Target(
             name,
@@ -90,7 +93,7 @@ def target_of(device: torch.device) -> Target:
         )
     cores = properties["multiprocessor_count"]
     if backend.backend == "maca":
-        # A thread has 4 KB of private memory, which a larger tile spills past.
+        # On MetaX a thread has 4 KB of private memory, which a larger tile spills past.
         return Target(name, cores, warp_size=64, max_warps=8, max_tile=8192)
     if backend.backend != "cuda":
         warp_size = backend.warp_size or 32

@@ -1,4 +1,6 @@
-"""Tuning tables, which give a tile for each kind of shape.
+"""Tuning tables, which give a `Tile` for each kind of shape.
+
+A `Tile` is like a `triton.Config`: besides the tile's size, it has the warps and other options.
 
 `tiles.json` is the built-in table, timed on Hopper. `plans` decides which kind a shape is, and
 fits the tile to the call and the device. The fields of `ShapeKind` and `Tile` are the keys of
@@ -35,11 +37,12 @@ class ShapeKind(NamedTuple):
         alignment: "odd" if the rows are unaligned, or "skewed" if they are aligned to 2, 4 or 8
             elements but not to 16.
         loose: Whether a row fills less than 70% of the next power of two.
-        packed: Whether the kernel `packed` takes the rows.
+        packed: Whether the rows are short and unaligned, and are written as one flat array.
         along_rows: If only some tensors have contiguous rows, whether the kernel "reads" or
             "writes" those.
         cols: The width of a tile that spans a row.
-        family: "normalise", "backward" or "reduce", as in `RowGeometry`, or "product".
+        family: "normalise" for a result of full size from one such input, "backward" for one from
+            two, "product" for `prod`, and "reduce" for any other result of one value for each row.
         bytes: The size of an element: 2, or 4 for anything wider.
     """
 
@@ -85,10 +88,11 @@ class Tile(NamedTuple):
         depth: The number of columns that one thread reduces by itself. With 0, Triton decides, or
             over an outer dim a thread reduces all that it loads.
         fill: Rows are split among programs until each core has this many warps.
-        lag: If above 0, the passes are pipelined, this many blocks for each core apart.
-        hints: Whether loads tell the cache which data will be read again.
+        lag: If above 0, one launch makes both passes over the rows ("pipelined", which is not
+            `num_stages`). The second pass is `lag` times the number of cores blocks behind.
+        hints: Whether loads have eviction policies.
         overlaps: Whether the last pipelined blocks overlap their neighbours, and so need no masks.
-        keeps: Whether the cache is asked to keep a streamed row until its second pass.
+        keeps: Whether the cache is asked to keep a long row until its second pass.
     """
 
     elements: int

@@ -2,6 +2,10 @@
 
 The harness does the timing. It runs a case under `trying(TileTrial(index))` for each candidate
 tile, asks for the `finalists`, checks and times those in full, and gives the times to `save`.
+
+A "tile" here is a table's whole entry, which like a `triton.Config` includes the warps and other
+options. The table's key is a kind of shape. A kind's fallbacks are the more general kinds, whose
+entries apply if it has none of its own.
 """
 
 import collections
@@ -126,8 +130,9 @@ def _mean_time(cases: Sequence[Times], tile: Fields | None) -> float:
 def finalists(path: Path, kind: Fields, cases: Sequence[Times]) -> list[Fields]:
     """Return the tiles that are worth checking and timing in full.
 
-    They are the current tile, the two fastest that beat it, and any fallback that is nearly as
-    fast, since that may make the current entry needless.
+    `path` is the table's file, and `cases` has the times of each case of `kind`. The finalists are
+    the current tile, the two fastest that beat it, and any fallback that is nearly as fast, since
+    that may make the current entry needless.
     """
     table, time_of = _table(path), functools.partial(_mean_time, cases)
     current, *fallbacks = (tuple(table[k]) for k in ShapeKind(*kind).fallbacks() if k in table)

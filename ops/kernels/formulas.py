@@ -185,6 +185,7 @@ def element_result(OP: tl.constexpr, x, y, row_max, acc):
     elif OP == SAFE_SOFTMAX_BACKWARD:
         result = y * (x - acc[:, None])
     else:
+        # PROD_BACKWARD: the gradient of a factor is `y` times the product of the other factors.
         n_zeros = row_max
         product_of_others = acc[:, None] / tl.where(x == 0, 1.0, x)
         zero_elsewhere = n_zeros[:, None] > (x == 0).to(x.dtype)

@@ -1,7 +1,9 @@
 """Both passes over many long rows in one launch, on NVIDIA.
 
 The second pass follows a few megabytes behind the first, so it reads from L2 and the input comes
-from memory only once. `schedules` explains the arguments that are not explained here.
+from memory only once. This is what "pipelined" means in this package; it is unrelated to Triton's
+`num_stages`. The first pass reduces each row to its statistics, `row_max` and `acc` (see
+`formulas`). `schedules` explains the arguments that are not explained here.
 """
 
 import triton
@@ -26,7 +28,7 @@ from .tiles import (
 
 @triton.jit(do_not_specialize=["counters_start", "n_counters"])
 def cleared(x_ptr, y_ptr, out_ptr, stats_ptr, counters_start, n_counters, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    """Zero the counters of `pipelined`, or the words of `strips`: a program zeroes BLOCK of them."""
+    """Zero the scratch elements that `pipelined` or `strips` polls. A program zeroes BLOCK."""
     wait_for_previous_launch(CHAINED)
     allow_next_launch(CHAINED)
     offs = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -89,7 +91,9 @@ def _finish_alone(
 def _block_cols(mask_m, n_head, cols_left, BLOCK_N: tl.constexpr, LANES: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr):
     """Return a block's column indices, counted from its own start, and its mask.
 
-    The indices are int64, because each then costs one instruction to address.
+    `cols_left` is the number of columns from the block's start to the row's end. With OVERLAP every
+    block is full, so the mask is all true. The indices are int64, because each then costs one
+    instruction to address.
     """
     offs_n, mask = body_cols(0, mask_m, n_head, cols_left, BLOCK_N, PEEL)
     if LANES > 0:

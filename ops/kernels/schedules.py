@@ -1,13 +1,14 @@
 """The kernels in which one program works through whole rows. Each serves every op of `formulas`.
 
-These kernels, and those of `splits` and `pipeline`, share their arguments:
+A kernel first reduces each row to two statistics, `row_max` and `acc`, and computes the results
+from them. These kernels, and those of `splits` and `pipeline`, share their arguments:
 
     x_ptr, y_ptr, out_ptr   The inputs and the output. `y_ptr` is None for an op with one input.
     stats_ptr               Scratch for rows that programs share (see `stats`), or None.
     n_tiles                 The number of tiles of BLOCK_M rows.
     n_splits                The number of programs that share a row.
     n_steps                 The number of blocks of BLOCK_N columns that a program loops over.
-    n_rows                  The number of rows. It is only given where ROW_TILING is WRAPPED.
+    n_rows                  The number of rows, in `packed` or if ROW_TILING is WRAPPED. Else 0.
     n_middle, n_inner       The sizes of two of the three axes of rows (see `tiles`).
     n_cols                  The length of a row.
     stride_x_outer, ...     The strides of x, y and out along the three axes of rows.
@@ -156,7 +157,10 @@ def _store_flat(
     OP: tl.constexpr, x_ptr, y_ptr, out_ptr, offs, n_elements, reciprocal, row_max, acc,
     ACC_DTYPE: tl.constexpr, CAST_DTYPE: tl.constexpr,
 ):
-    """Compute and store the results at `offs`, which count from the start of the tile's first row."""
+    """Compute and store the results at `offs`, which count from the start of the tile's first row.
+
+    An element's row is `offs // n_cols`, computed with `reciprocal` as `packed` describes.
+    """
     row = tl.minimum(tl.umulhi(offs.to(tl.uint32), reciprocal).to(tl.int32), row_max.shape[0] - 1)
     offs_n, mask = tl.zeros((1, 1), tl.int32), (offs < n_elements)[:, None]
     x, y = load_tile(OP, x_ptr, offs, 0, y_ptr, offs, 0, offs_n, mask, ACC_DTYPE, CAST_DTYPE, "")
@@ -225,8 +229,8 @@ def streamed(
     the blocks 1, 4, 7 and so on. All programs then move through memory together, and end where the
     second pass begins.
 
-    With GROUPS above 1, `RowView.grouped` has cut each true row into that many rows, which are
-    aligned where the true ones are not. A tile then holds the whole inner axis, and the statistics
+    With GROUPS above 1, `RowView.grouped` has cut each of the op's rows into that many shorter
+    ones, so that accesses are aligned. A tile then holds the whole inner axis, and the statistics
     of the rows that are `n_inner // GROUPS` apart are merged between the passes.
     """
     wait_for_previous_launch(CHAINED)

@@ -40,7 +40,7 @@ def slab_body(slab, slab_size):
 
 @triton.jit
 def _lines(offs_p, period, block, n_body, BLOCK_N: tl.constexpr):
-    """Return the lines of the tile with the number `block`, and its mask."""
+    """Return the indices of the BLOCK_N lines in block number `block`, and the tile's mask."""
     offs_n = (block * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
     return offs_n, offs_p[:, None] + offs_n * period < n_body
 
@@ -79,6 +79,7 @@ def flat_stats(
         x, y = load_tile(OP, x_ptr, body + offs_p, period, y_ptr, body + offs_p, period, offs_n, mask, ACC_DTYPE, CAST_DTYPE, EVICT if REDUCES else "")
         lane_max, lane_acc = update_stats(OP, lane_max, lane_acc, x, y)
 
+    # A lane is one of this program's positions. Gather each row's lanes, which are `n_inner` apart.
     offs_m = tl.arange(0, BLOCK_M)
     first_lane = (offs_m + n_inner - (n_head + start_p) % n_inner) % n_inner
     lanes = (first_lane[:, None] + tl.arange(0, 2 * BLOCK_P // BLOCK_M)[None, :] * n_inner).to(tl.int32)
@@ -114,6 +115,7 @@ def flat_finished(
     """Make the second pass after `flat_stats`. Program 0 writes the last tile, which may be cached."""
     wait_for_previous_launch(CHAINED)
     item = tl.num_programs(0) - 1 - get_pid(USE_INT64)
+    # `strip` says which BLOCK_P positions of a line the tile covers, and `block` which lines.
     strip, slab, block = item % n_inner, item // n_inner % n_tiles, item // n_inner // n_tiles
     body, n_head, n_body = slab_body(slab, slab_size)
     period = n_inner * BLOCK_P

@@ -9,7 +9,8 @@ programs exchange their statistics. With 6 rows, 2 groups and strips of 4:
     row        0  1  2  3 | 4  5  0  1 | 2  3  4  5
 
 The scratch buffer starts as zeros, and has a 64-bit word for each position of each slab. A word
-holds both statistics, inverted so that it is never 0. It is its own ready flag, and needs no fence.
+holds both statistics, with its bits inverted so that it is never 0. A word other than 0 is
+therefore ready to be read, and needs no separate flag or fence.
 """
 
 import triton
@@ -55,7 +56,9 @@ def _publish(word_ptrs, mask, row_max, acc):
 
 @triton.jit
 def _collect(word_ptrs, mask, polls_left):
-    """Poll a (group, position) tile of words. Return whether all came, and their values transposed.
+    """Poll a (group, position) tile of words, at most `polls_left` times, until none is 0.
+
+    Return whether all were published in time, and their `row_max` and `acc` as (position, group).
 
     The tile must have an element for each thread. Otherwise Triton would have several threads load
     one word, and would test only one of their copies.

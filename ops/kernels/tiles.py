@@ -138,7 +138,8 @@ def tile_offsets(
 def body_cols(start_n, mask_m, n_head, n_cols, BLOCK_N: tl.constexpr, PEEL: tl.constexpr):
     """Return BLOCK_N column indices from `start_n` on, and the tile's mask.
 
-    With PEEL the mask ends with the body, so that it is constant within each vector.
+    With PEEL the indices count from the start of the row's body. The mask then ends with the body,
+    so that it is constant within each vector.
     """
     offs_n = (start_n + tl.arange(0, BLOCK_N))[None, :]
     if PEEL:
@@ -214,6 +215,7 @@ def _load_x(
         raw = tl.load(x_ptrs, mask, other=0, eviction_policy=EVICT)
         x = convert(convert(raw, CAST_DTYPE), ACC_DTYPE)
         if OP == SAFE_SOFTMAX:
+            # A value that only the cast made -inf must not count as masked; see `finalise_stats`.
             became_masked = (x == float("-inf")) & (convert(raw, ACC_DTYPE) != float("-inf"))
             x = tl.where(became_masked, lowest_finite(x), x)
         x = tl.where(mask, x, 1) if OP >= PROD else tl.where(mask, x, float("-inf"))
