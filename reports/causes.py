@@ -1,12 +1,10 @@
 """The faults that are new on a comparison's target, grouped by cause.
 
-One bug usually breaks many cases, so a reader wants one entry and one repro for each bug.
+One bug usually breaks many cases, so a reader wants one entry and one repro for each bug. A case
+"breaks" if it passes on the baseline and fails on the target.
 
-A comparison has two sides, the baseline and the target, each with the results of one device or run.
-A case "breaks" if it passes on the baseline and fails on the target. A fault's `kind` is a name
-such as "wrong_value". A finding is a run's report of one bug, with a small input and a repro
-script. `came` and `due` are the actual and the expected result. A cause "gates" if it fails the
-command.
+Faults and findings are dicts with the keys of the JSON output, where `came` and `due` are the
+actual and the expected result.
 """
 
 import collections
@@ -22,14 +20,17 @@ from .verdict import counted
 
 # A target refuses a launch whatever the values, so these count even if the baseline lacks the case.
 _REFUSAL_KINDS = ("launch_limit", "compile_error")
-# Faults of these kinds quote an error from a library or a compiler, which tells their causes apart.
-_KINDS_WITH_ERROR = (*_REFUSAL_KINDS, "raised")
-_ERROR_KEY_CHARS = 60
+# Faults of these kinds quote the message of an exception, which tells their causes apart.
+_KINDS_WITH_MESSAGE = (*_REFUSAL_KINDS, "raised")
+_MESSAGE_KEY_CHARS = 60
 
 
-def _error_key(fault: Mapping[str, Any]) -> str:
-    """Return the start of a fault's or finding's error pattern, which tells its cause apart."""
-    return str(fault.get("pattern", ""))[:_ERROR_KEY_CHARS]
+def _message_key(fault: Mapping[str, Any]) -> str:
+    """Return the start of the error message that a fault or a finding quotes, or "" if none.
+
+    `pattern` is that message without its numbers and quoted names, so one bug gives one key.
+    """
+    return str(fault.get("pattern", ""))[:_MESSAGE_KEY_CHARS]
 
 
 def _is_refusal(fault: Mapping[str, Any]) -> bool:
@@ -43,7 +44,7 @@ def _fault_rows(side: Side) -> Iterator[dict[str, Any]]:
     failing = side.table.loc[side.table["status"].isin(FAILING), [*names, "record"]]
     for row in failing.to_dict("records"):
         for fault in row["record"].get("faults", ()):
-            yield {**row, "kind": fault["kind"], "fault": fault, "error_key": _error_key(fault)}
+            yield {**row, "kind": fault["kind"], "fault": fault, "message_key": _message_key(fault)}
 
 
 def _new_fault_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
@@ -51,13 +52,15 @@ def _new_fault_rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
     broken_cases = set(comparison.changed(Change.BREAKS)["case_id"])
     baseline_rows = list(_fault_rows(comparison.baseline))
     baseline_faults = {(row["case_id"], row["kind"]) for row in baseline_rows}
-    baseline_errors = {
-        (row["op"], row["error_key"]) for row in baseline_rows if row["kind"] in _KINDS_WITH_ERROR
+    baseline_messages = {
+        (row["op"], row["message_key"])
+        for row in baseline_rows
+        if row["kind"] in _KINDS_WITH_MESSAGE
     }
     for row in _fault_rows(comparison.target):
         is_new_refusal = (
             _is_refusal(row["fault"])
-            and (row["op"], row["error_key"]) not in baseline_errors
+            and (row["op"], row["message_key"]) not in baseline_messages
             and (row["case_id"], row["kind"]) not in baseline_faults
         )
         if row["case_id"] in broken_cases or is_new_refusal:
@@ -73,14 +76,17 @@ def causes_of(comparison: Comparison) -> list[dict[str, Any]]:
     sources = {source.run: source for source in comparison.target.sources}
     groups = collections.defaultdict(list)
     for row in _new_fault_rows(comparison):
-        groups[row["op"], row["kind"], row["error_key"]].append(row)
+        groups[row["op"], row["kind"], row["message_key"]].append(row)
     causes = [_cause(groups[key], sources) for key in sorted(groups)]
     return sorted(causes, key=lambda cause: -cause["cases"])
 
 
 def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> dict[str, Any]:
-    """Describe one group of faults, with a matching finding as its example, or else one case."""
-    row = min(rows, key=lambda row: row["measure"])
+    """Describe one group of faults, with a matching finding as its example, or else one case.
+
+    `sources` has each of the target's runs, by its id.
+    """
+    row = min(rows, key=lambda row: row["measure"])  # "accuracy" sorts first
     source = sources[row["run"]]
     if finding := _closest_finding(row, source):
         example, call = finding, finding["call"]
@@ -108,7 +114,8 @@ def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> 
 def _closest_finding(row: Mapping[str, Any], source: Source) -> Mapping[str, Any] | None:
     """Return the finding with a repro script that has this fault's cause and the nearest case.
 
-    Return None if the run has no such finding.
+    Return None if the run has no such finding. A finding's `also` lists the other kinds of fault
+    that it stands for.
     """
     matching = [
         finding
@@ -116,7 +123,7 @@ def _closest_finding(row: Mapping[str, Any], source: Source) -> Mapping[str, Any
         if finding["op"] == row["op"]
         and finding["repro"]
         and row["kind"] in (finding["kind"], *finding["also"])
-        and _error_key(finding) == row["error_key"]
+        and _message_key(finding) == row["message_key"]
     ]
 
     def similarity(finding: Mapping[str, Any]) -> float:

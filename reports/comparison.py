@@ -1,10 +1,7 @@
 """Lines up the results of two sides, a baseline and a target, case by case.
 
 A `Side` holds the results of one device or one run, with a row for each record. A row's `measure`
-is "accuracy", "latency" or "compile", and its `evidence` says how it was obtained, such as
-"measured" or "emulated". A case was "judged" if it passed or failed, and was not skipped. A profile
-(quick, default or long) says how many cases a run tries. A share of copy is a kernel's bandwidth
-over that of a plain copy.
+is "accuracy", "latency" or "compile". A case was "judged" if it passed or failed.
 """
 
 import enum
@@ -20,7 +17,7 @@ from .tables import FAILING, MEASURES, Side, geomean
 
 _JUDGED = ("pass", *FAILING)
 _KEY = ["op", "dtype", "case_id"]
-_TIMED = ("measured", "imported")  # The interpreter's times say nothing about a GPU.
+_REAL_TIMINGS = ("measured", "imported")  # The interpreter's times say nothing about a GPU.
 
 
 class Change(enum.Enum):
@@ -109,7 +106,7 @@ class Comparison:
         return _worst_first(means.droplevel([1, 2]).reset_index())
 
     def _why_absent(self, rows: pd.DataFrame) -> pd.Series:
-        """Return the likeliest reason why one side has no record of each of these cases."""
+        """For cases that one side alone has judged, guess why the other has no record of each."""
         if rows.empty:
             return pd.Series(dtype=object)
         baseline, target = (_WhatWasRun.of(side) for side in (self.baseline, self.target))
@@ -185,24 +182,25 @@ def _side_by_side(baseline: pd.DataFrame, target: pd.DataFrame, key: list[str]) 
     return left.merge(right, on=key, how="outer")
 
 
-def _verdicts(side: Side) -> pd.DataFrame:
+def _worst_results(side: Side) -> pd.DataFrame:
     """Return the worst result of each case over all measures.
 
-    A failure to compile counts, but a kernel that only compiles has not passed.
+    A failure to compile counts, but a kernel that only compiles has not passed. A timing that was
+    imported from another tool does not count, since its values were never checked.
     """
     rows = side.table[
         (side.table["status"] != "not_provided") & side.table["measure"].isin(MEASURES)
     ]
     failing = rows["status"].isin(FAILING)
-    only_timed = (rows["measure"] == "latency") & (rows["evidence"] == "imported")
-    rows = rows[~only_timed & (failing | (rows["measure"] != "compile"))]
+    imported_timing = (rows["measure"] == "latency") & (rows["evidence"] == "imported")
+    rows = rows[~imported_timing & (failing | (rows["measure"] != "compile"))]
     rank = rows["status"].map({"fault": 0, "known_failure": 1, "pass": 2}).fillna(3)
-    first = (
+    worst = (
         rows.assign(rank=rank)
         .sort_values(["rank", "measure"], kind="stable")
         .drop_duplicates("case_id")
     )
-    return first[[*_KEY, "status", "evidence", "kind", "detail", "error_ratio"]].rename(
+    return worst[[*_KEY, "status", "evidence", "kind", "detail", "error_ratio"]].rename(
         columns={"error_ratio": "error_over_bound"}
     )
 
@@ -220,7 +218,7 @@ def _change(baseline: str, target: str) -> Change:
 
 def _cases(baseline: Side, target: Side) -> pd.DataFrame:
     """Return the table that is described as `Comparison.cases`."""
-    cases = _side_by_side(_verdicts(baseline), _verdicts(target), _KEY)
+    cases = _side_by_side(_worst_results(baseline), _worst_results(target), _KEY)
     for role in ("baseline", "target"):
         texts = [f"{role}_{name}" for name in ("evidence", "kind", "detail")]
         cases[texts] = cases[texts].fillna("")
@@ -236,7 +234,7 @@ def _timings(side: Side) -> pd.DataFrame:
     rows = side.rows("latency")
     columns = ["evidence", "time_us", "speedup", "share_of_copy", "bytes_moved", "flags"]
     columns += ["limit", "extra_bytes", "graph_time_us"]
-    return rows[rows["evidence"].isin(_TIMED)][[*_KEY, *columns]].drop_duplicates("case_id")
+    return rows[rows["evidence"].isin(_REAL_TIMINGS)][[*_KEY, *columns]].drop_duplicates("case_id")
 
 
 def _worst_first(table: pd.DataFrame) -> pd.DataFrame:
@@ -248,7 +246,7 @@ def _worst_first(table: pd.DataFrame) -> pd.DataFrame:
     order = {
         "by_share": table["target_share_of_copy"] / table["baseline_share_of_copy"],
         "by_speedup": table["target_speedup"] / table["baseline_speedup"],
-        "by_own_share": table["target_share_of_copy"].fillna(table["baseline_share_of_copy"]),
+        "by_one_share": table["target_share_of_copy"].fillna(table["baseline_share_of_copy"]),
     }
     return table.assign(**order).sort_values(list(order)).drop(columns=list(order))
 
@@ -281,7 +279,7 @@ def _warnings(baseline: Side, target: Side) -> Iterator[str]:
     """Yield a warning for each difference in method or version, and for flagged timings."""
     sides = (baseline, target)
     methods = [
-        sorted({*side.rows("latency").query("evidence in @_TIMED")["method"]} - {""})
+        sorted({*side.rows("latency").query("evidence in @_REAL_TIMINGS")["method"]} - {""})
         for side in sides
     ]
     if all(methods) and methods[0] != methods[1]:

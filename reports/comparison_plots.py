@@ -1,7 +1,6 @@
 """The plots of a comparison: errors, shares of copy bandwidth, latency ratios and speedups.
 
 A comparison has two sides, "baseline" and "target", each with the results of one device or run.
-Errors are shown as a share of the bound, which is the largest error that is allowed.
 """
 
 from collections.abc import Iterator
@@ -16,14 +15,14 @@ from .scatter import Scatter, draw_scatter
 from .style import LOG_RANGE
 from .text import title_of, write_csv
 
-_SIZE = "bytes_moved"
+_BYTES_MOVED = "bytes_moved"
 
 
 def comparison_plots(comparison: Comparison, out: Path) -> Iterator[PlotImage]:
     """Draw each plot that has points into `out`, beside a CSV of those points."""
     for name, title, rows, x, y in _plot_tables(comparison):
         rows = rows.dropna(subset=[x, y])
-        if x == _SIZE:
+        if x == _BYTES_MOVED:
             rows = rows[rows[x] > 0]
         if not rows.empty:
             yield _draw(comparison, title, rows, x, y, out / f"{name}_plot.png")
@@ -45,9 +44,9 @@ def _plot_tables(comparison: Comparison) -> Iterator[tuple[str, str, pd.DataFram
         table.assign(side=role, share_of_copy=table[f"{role}_share_of_copy"])
         for role in comparison.sides
     )
-    yield "share", "Share of each device's copy bandwidth", shares, _SIZE, "share_of_copy"
+    yield "share", "Share of each device's copy bandwidth", shares, _BYTES_MOVED, "share_of_copy"
     title = "Latency ratio: above the line, the target is slower"
-    yield "ratio", title, table, _SIZE, "latency_ratio"
+    yield "ratio", title, table, _BYTES_MOVED, "latency_ratio"
     title = "Speedup over aten on the same device"
     yield "speedup", title, table, "baseline_speedup", "target_speedup"
 
@@ -77,10 +76,12 @@ def _draw(
     rows = rows.assign(text=rows["case_id"] + rows[y].map(": {:.4g}".format))
     if has_many_ops:
         rows = rows.assign(op="the worst of each op")
-    clipped = rows.assign(**{name: rows[name].clip(*LOG_RANGE) for name in (x, y) if name != _SIZE})
+    clipped = rows.assign(
+        **{name: rows[name].clip(*LOG_RANGE) for name in (x, y) if name != _BYTES_MOVED}
+    )
     points = {
         key: list(zip(group[x], group[y], group["text"], strict=True))
         for key, group in clipped.groupby(["op", series])
     }
     title = f"{title}\n{_caption(comparison, rows)}"
-    return draw_scatter(Scatter(title, (title_of(x), title_of(y)), points, x != _SIZE), path)
+    return draw_scatter(Scatter(title, (title_of(x), title_of(y)), points, x != _BYTES_MOVED), path)

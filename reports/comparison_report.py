@@ -2,8 +2,7 @@
 
 A comparison has two sides, the baseline and the target, each with the results of one device or run.
 A side's `sources` are its runs. A case "breaks" if it passes on the baseline and fails on the
-target, and a cause is a group of such faults with one bug behind them. A fault "gates" if it makes
-the command exit with 1. A doubt is a reason why the results prove too little.
+target, and a cause is a group of such faults with one bug behind them.
 """
 
 import dataclasses
@@ -63,6 +62,7 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
 
     If both sides are of one device, `review` has a verdict for each case, such as "slower", as in a
     nightly run, and those decide. Otherwise it is None, and the comparison fails if a cause gates.
+    The worst cause is then quoted with its actual result, which has the key `came`.
     """
     sides = comparison.sides
     doubts = [
@@ -159,7 +159,10 @@ def _compile_sections(comparison: Comparison) -> Iterator[Section]:
 
 
 def _resource_sections(target: Side) -> Iterator[Section]:
-    """Yield the memory and registers that each kernel uses, for a target that was not timed."""
+    """Yield the memory and registers that each kernel uses, for a target that was not timed.
+
+    The column `kernel` has a kernel's name and then, in brackets, the launch's arguments.
+    """
     rows = target.rows("compile")
     rows = rows[rows["kernel"] != ""]
     resources = ["buffer_bytes", "shared_bytes", "registers", "spill_bytes", "programs_per_core"]

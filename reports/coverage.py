@@ -2,7 +2,7 @@
 
 A `Side` holds the results of one device or one run. A `Tally` counts the cases of one
 implementation, op and dtype. A case "falls back" if the implementation let PyTorch do the work. A
-dtype is well checked (`is_reliable`) if its own kernel passed enough varied cases and none failed.
+dtype is well checked if the implementation's kernel passed enough varied cases and none failed.
 """
 
 import collections
@@ -31,21 +31,24 @@ def _by_op(tallies: Sequence[Tally]) -> Iterator[tuple[tuple[str, str], list[Tal
 
 def _is_safe(op_tallies: Sequence[Tally]) -> bool:
     """Return whether an op was well checked in some dtype, and fails in none."""
-    return any(tally.is_reliable for tally in op_tallies) and not any(
+    return any(tally.is_well_checked for tally in op_tallies) and not any(
         tally.failed for tally in op_tallies
     )
 
 
 def safe_ops(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
-    """Return the ops with no failure in accuracy, timing or compiling, and a well checked dtype."""
+    """Return the ops with no failure in accuracy, timing or compiling, and a well checked dtype.
+
+    An op is also left out if the harness had an error on it, or if its results are of older code.
+    """
     table, rows = side.table, []
     excluded = table["status"].isin(("fault", "known_failure", "error")) | table["earlier_version"]
     unsafe = set(zip(table["impl"][excluded], table["op"][excluded], strict=True))
     for (impl, op), op_tallies in _by_op(tallies):
         if (impl, op) in unsafe or not _is_safe(op_tallies):
             continue
-        reliable = [tally.dtype for tally in op_tallies if tally.is_reliable]
-        others = [tally.dtype for tally in op_tallies if tally.passed and not tally.is_reliable]
+        well_checked = [tally.dtype for tally in op_tallies if tally.is_well_checked]
+        others = [tally.dtype for tally in op_tallies if tally.passed and not tally.is_well_checked]
         passed = sum(tally.passed for tally in op_tallies)
         counts = {
             "fall back": sum(tally.fell_back for tally in op_tallies),
@@ -53,7 +56,8 @@ def safe_ops(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
             "not checked": sum(tally.not_checked for tally in op_tallies),
         }
         remarks = ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
-        rows.append((impl, op, ", ".join(reliable), ", ".join(others), passed, remarks, reliable))
+        dtype_cells = ", ".join(well_checked), ", ".join(others)
+        rows.append((impl, op, *dtype_cells, passed, remarks, well_checked))
     columns = ["impl", "op", "well_checked_in", "barely_checked_in", "cases_passed", "remarks"]
     return pd.DataFrame(rows, columns=[*columns, DTYPES])
 
@@ -81,7 +85,7 @@ def unchecked_cases(side: Side) -> pd.DataFrame:
 
 
 def left_out_ops(side: Side) -> pd.DataFrame:
-    """Return each op that an implementation registers and that has no result, with the reason."""
+    """Return each aten op that a library has a kernel for and that has no result, with why."""
     rows = side.counted_cases()
     checked = set(zip(rows["impl"], rows["op"], strict=True))
     reasons = {

@@ -1,7 +1,6 @@
-"""The sections that show a side's faults, and the links that lead to them.
+"""The sections that show the faults of one device or run (a `Side`), and the links to them.
 
-A `Side` holds the results of one device or one run. A finding is the report of one bug, which may
-stand for many failing cases. An anchor is the HTML id that a link points to.
+An anchor is the HTML id that a link points to.
 """
 
 import itertools
@@ -36,7 +35,7 @@ def fault_anchors(side: Side) -> FaultAnchors:
     """Return the anchor that each failing case links to.
 
     That is the finding for this very case, or else one of its kind and dtype, or else its row in
-    the table of failing cases.
+    the table of failing cases. A finding stands for its own `kind` and for those in its `also`.
     """
     finding_anchors: dict[tuple[str, ...], str] = {}
     # Where findings overlap, the one with the most cases, and then the worst, is last and wins.

@@ -90,7 +90,7 @@ def _colour(row: Mapping[str, Any], column: str) -> str:
     if column not in _COLOURS_BY_VALUE:
         return row.get(colour_column(column), "")
     colour = _COLOURS_BY_VALUE[column].get(row[column], "")
-    # An empty link means that there is no current failure to link to, so the row is history.
+    # A failure with an empty link is no longer current, so it is not shown in red.
     return "" if colour == RED and row.get(link_column(column)) == "" else colour
 
 

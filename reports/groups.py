@@ -1,19 +1,19 @@
-"""Summaries over many ops, which the terminal and the page share.
-
-A finding is the report of one bug in one op. Its `cause`, or else its `meaning`, says in words what
-is wrong, and may be the same for many ops.
-"""
+"""Summaries over many ops, which the terminal and the page share."""
 
 import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 MAX_OPS = 12  # With more ops, findings are shown by cause, and each op has its own page.
-SILENT_CLASSES = ("memory", "value")  # Faults of these classes raise no error.
+SILENT_CLASSES = ("memory", "value")  # Faults of these classes raise no exception.
 
 
 def by_cause(findings: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Group findings by cause: silent faults first, and then the causes with the most ops."""
+    """Group findings by cause: silent faults first, and then the causes with the most ops.
+
+    A finding's `cause` is a short label that findings in other ops may share. If it has none, the
+    `meaning` of its kind of fault is used.
+    """
     groups = collections.defaultdict(list)
     for finding in findings:
         is_silent = finding["class"] in SILENT_CLASSES

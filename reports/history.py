@@ -30,20 +30,20 @@ _MAX_LINES = 12  # With more ops, only those that have changed most are drawn.
 _LEGEND_LINE_INCHES = 0.18
 
 
-class _Layout(NamedTuple):
+class _FigureFormat(NamedTuple):
     width: float  # in inches, as is `height`, which leaves out the legend
     height: float
     dpi: int
-    dates: int  # the most intervals between the ticks of the x axis
+    max_tick_intervals: int  # on the x axis
     legend_columns: int
     label_chars: int
     title_chars: int
 
 
 # By the suffix of the image's name. A phone shows the narrow one at about its drawn size.
-_LAYOUTS = {
-    "": _Layout(11, 3.9, 110, 8, 2, 75, 140),
-    "_narrow": _Layout(3.7, 3.4, 200, 2, 1, 44, 44),
+_FORMATS = {
+    "": _FigureFormat(11, 3.9, 110, 8, 2, 75, 140),
+    "_narrow": _FigureFormat(3.7, 3.4, 200, 2, 1, 44, 44),
 }
 
 
@@ -59,9 +59,8 @@ def history_section(review: Review, folder: Path, name: str) -> Section:
     points, steps = pd.DataFrame(review.history), pd.DataFrame(review.steps)
     write_csv(points, folder / f"{name}_plot.csv")
     runs = points.sort_values(["started", "run"]).drop_duplicates("run")["run"]
-    points["night"] = points["run"].map(
-        {run: commit_or_run for commit_or_run, run in enumerate(runs)}
-    )
+    points["night"] = points["run"].map({run: night for night, run in enumerate(runs)})
+    # The plot has a line for each case or, where the points have no case id, for each op.
     points["line"] = points["case_id"].where(points["case_id"] != "", points["op"])
     y = "relative_time" if points["relative_time"].notna().any() else "failing"
     ranges = points.groupby("line", sort=False)[y].agg(["min", "max", "last"])
@@ -74,7 +73,7 @@ def history_section(review: Review, folder: Path, name: str) -> Section:
     origin = " on " + points["started"] + ", " + commit_text
     texts = points["line"] + origin + points[y].map(": {:.4g}".format)
     images = []
-    for suffix, layout in _LAYOUTS.items():
+    for suffix, layout in _FORMATS.items():
         with matplotlib.rc_context(STYLE):
             figure = _figure(review, points, steps, y, layout)
             figure.savefig(path := folder / f"{name}_plot{suffix}.png", dpi=layout.dpi)
@@ -101,6 +100,7 @@ def _steps_table(review: Review, steps: pd.DataFrame) -> pd.DataFrame:
     """Return the steps, the newest first.
 
     A bisected step shows only the commit that caused it, and not those of the nights around it.
+    The column `with` names any change of the driver, torch or Triton on the same night.
     """
     new_names = {"commit": "since", "commit_before": "last_good"}
     leading = ["bisected_commit", "bisected_subject", "verdict", "op", "cases", "time_factor"]
@@ -124,9 +124,12 @@ def _step_labels(steps: pd.DataFrame) -> dict[str, str]:
 
 
 def _figure(
-    review: Review, points: pd.DataFrame, steps: pd.DataFrame, y: str, layout: _Layout
+    review: Review, points: pd.DataFrame, steps: pd.DataFrame, y: str, layout: _FigureFormat
 ) -> Figure:
-    """Draw column `y` over the nights, with a dotted line at each commit that changed something."""
+    """Draw column `y` over the nights, with a dotted line at each commit that changed something.
+
+    Beside relative times it draws the column `machine`: how much the machine itself has slowed.
+    """
     runs = points.drop_duplicates("run").set_index("night").sort_index()
     labels = {line: _wrapped(line, layout.label_chars) for line in points["line"].unique()}
     legend_lines = sum(label.count("\n") + 1 for label in labels.values()) + 1
@@ -154,7 +157,7 @@ def _figure(
             night_of_run[run], 0.99, commit, transform=panel.get_xaxis_transform(), **text_style
         )
     dates = dict(runs["started"].str[:10].items())
-    panel.xaxis.set_major_locator(ticker.MaxNLocator(layout.dates, integer=True))
+    panel.xaxis.set_major_locator(ticker.MaxNLocator(layout.max_tick_intervals, integer=True))
     panel.xaxis.set_major_formatter(lambda night, _: dates.get(round(night), ""))
     mean_note = "" if points["case_id"].any() else " (geometric mean)"
     label = "failing cases" if y == "failing" else f"time relative to the first night{mean_note}"

@@ -2,9 +2,8 @@
 
 A page starts with the verdicts, goes on to what is wrong, and ends with the measurements.
 
-A store is a folder of runs. A `Side` holds one device's current results from it. A `Review`
-compares one run with earlier ones, case by case. A `Tally` counts the cases of one implementation,
-op and dtype. An anchor is an HTML id to link to.
+A `Side` holds one device's current results. A `Review` compares one run with earlier ones, case by
+case. A `Tally` counts the cases of one implementation, op and dtype.
 """
 
 import dataclasses
@@ -39,7 +38,7 @@ _STALE_FILES = (
 class _PageContent:
     """A page's sections: those on what is wrong (`problems`), and then the `measurements`.
 
-    `anchor_pages` gives the file of each anchor that is not on this page but on an op's own.
+    `anchor_pages` gives the file of each linked HTML id that is on an op's own page.
     """
 
     problems: list[Section] = dataclasses.field(default_factory=list)
@@ -52,7 +51,11 @@ class _PageContent:
 
 
 def _unreviewed_suites(side: Side, reviews: Sequence[Review]) -> Iterator[JUnitSuite]:
-    """Yield a verdict and its tests for each implementation's results that no review covers."""
+    """Yield a verdict and its JUnit tests for each implementation's results that no review covers.
+
+    The older version in a run with `--against` gets none. If an implementation's newest run has a
+    review, its other results get a verdict only if they have faults.
+    """
     reviewed_runs = {review.run for review in reviews}
     reviewed_runs |= {source.run for source in side.sources if source.nightly}
     unreviewed = side.table[~side.table["run"].isin(reviewed_runs)]
@@ -92,7 +95,7 @@ def _write_audit_csvs(side: Side, tallies: Sequence[matrix.Tally], folder: Path)
         "safe_ops": coverage.safe_ops(side, tallies),
         "coverage": matrix.tallies_table(tallies),
         "not_checked": pd.concat([coverage.unchecked_cases(side), left_out]),
-        "invariants": invariants.facts_table(side),
+        "invariants": invariants.invariants_table(side),
     }
     return {
         name: write_csv(table[shown_columns(table)], folder / f"{name}.csv")

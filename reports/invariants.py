@@ -1,7 +1,6 @@
-"""Which invariants hold for which ops, as a table.
+"""Which invariants hold for which ops on one device or in one run, as a table.
 
-An invariant is a property beyond one call's values, such as determinism. It is `promised` if the
-user has declared that it holds. A `Side` holds the results of one device or one run.
+An invariant is `promised` if the user has declared that it holds. Its cell is red if it then fails.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,7 @@ _LEGEND = (
 )
 
 
-def facts_table(side: Side) -> pd.DataFrame:
+def invariants_table(side: Side) -> pd.DataFrame:
     """Return a row for each implementation, op and invariant, as the CSV file has them."""
     ops = set(side.table["op"])
     facts = [{**f, "holds": HOLDS[f["holds"]]} for f in side.invariants if f["op"] in ops]
@@ -30,7 +29,7 @@ def facts_table(side: Side) -> pd.DataFrame:
 
 def invariants_section(side: Side, links: Sequence[Path]) -> Iterator[Section]:
     """Yield a table with a row for each op and a column for each invariant, if any was tried."""
-    facts = facts_table(side)
+    facts = invariants_table(side)
     if facts.empty:
         return
     rows: dict[tuple[str, str], dict[str, str]] = {}

@@ -33,7 +33,10 @@ def grid_text(grid: Sequence[int]) -> str:
 
 
 def kernel_row(kernel: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the table's cells for one kernel, given as an entry of a stored timing's `kernels`."""
+    """Return the table's cells for one kernel, given as an entry of a stored timing's `kernels`.
+
+    Only a Triton kernel has the key `triton`. Its `uses` names features such as tensor cores.
+    """
     compiled = kernel.get("triton", {})
     return {
         **{name: kernel.get(name) for name in _NUMBERS},

@@ -1,8 +1,7 @@
 """The sections about an audit of many ops: an overview, and a page for each op.
 
 A `Side` holds the results of one device. A `Tally` counts the cases of one implementation, op and
-dtype. A finding is the report of one bug, and a fault is silent if it raises no error. An anchor is
-an HTML id to link to.
+dtype. A fault is silent if it raises no exception. An anchor is an HTML id to link to.
 """
 
 import collections
@@ -40,15 +39,15 @@ def _doubts_anchor(side: Side, op: str) -> str:
     return anchor(side.title, "doubts", op)
 
 
-def _for_overview(side: Side, section: Section, checked: set[str]) -> Section:
-    """Return `section` with each of the `checked` ops linked to its own page.
+def _for_overview(side: Side, section: Section, ops_with_page: set[str]) -> Section:
+    """Return `section` with each of `ops_with_page` linked to its own page.
 
     The column `impl` is dropped if it would be the same in every row.
     """
     if (table := section.table) is None or not {"op", OPS} & set(table):
         return section
     if "op" in table and link_column("op") not in table:
-        links = [_op_anchor(side, op) if op in checked else "" for op in table["op"]]
+        links = [_op_anchor(side, op) if op in ops_with_page else "" for op in table["op"]]
         table = table.assign(**{link_column("op"): links})
     if len(side.implementations) == 1 and not side.table["earlier_version"].any():
         table = table.drop(columns="impl", errors="ignore")
@@ -129,8 +128,8 @@ def overview(side: Side, tallies: Sequence[Tally], csvs: Mapping[str, Path]) -> 
         ]
     if not side.rows("compile").empty:
         sections.append(vendor.compiled_section(linked_side, csvs["compile"]))
-    with_page = set(side.table["op"][side.table["status"] != "not_provided"])
-    return [_for_overview(side, section, with_page) for section in sections]
+    ops_with_page = set(side.table["op"][side.table["status"] != "not_provided"])
+    return [_for_overview(side, section, ops_with_page) for section in sections]
 
 
 def write_op_pages(
@@ -138,7 +137,7 @@ def write_op_pages(
 ) -> dict[str, Path]:
     """Write a page for each op to `folder/ops`, and return the page of each anchor on them."""
     (folder / "ops").mkdir(exist_ok=True)
-    pages, vendor_page = dict[str, Path](), [csvs["accuracy"].with_name("index.html")]
+    pages, vendor_page = dict[str, Path](), csvs["accuracy"].with_name("index.html")
     tallies_by_op = collections.defaultdict(list)
     for tally in tallies:
         tallies_by_op[tally.op].append(tally)
@@ -150,8 +149,8 @@ def write_op_pages(
         op_side = dataclasses.replace(side, table=rows, sources=sources)
         linked_side, runs = vendor.with_links(op_side), set(rows["run"])
         origin = [str(source) for source in sources if source.run in runs]
-        sections = [Section(side.title, origin, links=vendor_page, anchor=_op_anchor(side, op))]
-        sections += faults.sections(op_side, vendor_page[0].parent)
+        sections = [Section(side.title, origin, links=[vendor_page], anchor=_op_anchor(side, op))]
+        sections += faults.sections(op_side, vendor_page.parent)
         if op_tallies := tallies_by_op[op]:
             sections += vendor.accuracy_sections(
                 linked_side, op_tallies, csvs, _doubts_anchor(side, op)

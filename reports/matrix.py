@@ -1,12 +1,11 @@
 """What is known of each op in each dtype, and the matrix that shows it.
 
-A cell is green only if it can be relied on. One whose cases pass is still amber if PyTorch did the
-work in some of them, or if it was barely checked: it has few cases, or lacks classes of input that
-the op was given in other dtypes.
+Each cell shows one `Tally`, and is green only if it can be relied on. One whose cases pass is still
+amber if PyTorch did the work in some of them, or if it was barely checked: it has few cases, or
+lacks classes of input that the op was given in other dtypes.
 
-The broad classes of input are strided inputs, sizes past a tile, and unusual values. The key
-`sorts` of a row or a finding lists the classes that its input has. Each cell shows one `Tally`. A
-`Side` holds the results of one device or one run, and a finding is the report of one bug.
+The key `sorts` of a row or a finding lists the classes of its input. The broad ones are strided
+inputs, sizes past a tile, and unusual values. Others are narrower, such as NaN.
 """
 
 import collections
@@ -22,7 +21,7 @@ from .severity import ranked_findings
 from .tables import BROAD_INPUT_CLASSES, FAILING, Side, detailed_statuses
 from .verdict import counted
 
-MIN_CASES = 3  # a cell whose own kernel passed fewer cases is barely checked
+MIN_CASES = 3  # a cell in which the kernel passed fewer cases is barely checked
 MIN_INPUT_CLASSES = 2  # so is one with fewer broad classes, if the op was given that many
 # A case's obstacle is why it got no verdict. With these, no machine or time budget would give one.
 _NOTHING_TO_JUDGE = ("reference_refuses", "no_single_answer", "no_backward")
@@ -45,7 +44,7 @@ class Tally:
         fell_back: Those in which PyTorch did the work.
         imprecise: Those with a fault of severity `info`.
         not_checked: The cases that a limit, such as the budget, kept from a verdict.
-        input_classes: The classes of input on which its own kernel passed.
+        input_classes: The classes of input on which the implementation's kernel passed.
         unchecked_input_classes: Those of the unchecked cases that this machine could have run.
         other_status: The status of the first case that is in none of the counts.
         links: The HTML ids of the findings or rows that explain the failures.
@@ -77,7 +76,7 @@ class Tally:
         return State.NO_VERDICT
 
     @property
-    def is_reliable(self) -> bool:
+    def is_well_checked(self) -> bool:
         """Whether the implementation's own kernel has passed enough cases, and nothing fails."""
         return self.passed > self.fell_back and not (self.failed or self.doubts)
 
@@ -111,15 +110,17 @@ class Tally:
 
 
 def tallies_of(side: Side) -> list[Tally]:
-    """Return a tally for each implementation, op and dtype. The table needs the column `link`."""
+    """Return a tally for each implementation, op and dtype of one device's or run's results.
+
+    `side` must come from `vendor.with_links`, which adds the HTML id of each failure as `link`.
+    """
     rows = side.counted_cases()
     rows = rows.assign(status=detailed_statuses(rows))
     names = ["impl", "op", "dtype", "status", "obstacle", "kind", "fell_back", "sorts", "link"]
+    cases = rows[names].to_numpy()
     tallies: dict[tuple[str, str, str], Tally] = {}
     classes_of_op: dict[tuple[str, str], set[str]] = collections.defaultdict(set)
-    for impl, op, dtype, status, obstacle, kind, fell_back, input_classes, link in rows[
-        names
-    ].to_numpy():
+    for impl, op, dtype, status, obstacle, kind, fell_back, input_classes, link in cases:
         if (tally := tallies.get((impl, op, dtype))) is None:
             tally = tallies[impl, op, dtype] = Tally(impl, op, dtype)
         classes_of_op[impl, op] |= input_classes
@@ -128,7 +129,7 @@ def tallies_of(side: Side) -> list[Tally]:
             tally.links.add(link)
         elif status == "pass":
             tally.passed += 1
-            tally.imprecise += bool(kind)
+            tally.imprecise += bool(kind)  # a passing case has a kind only for an `info` fault
             tally.fell_back += fell_back
             tally.input_classes |= set() if fell_back else input_classes
         elif status in ("not_checked", "error") and obstacle not in _NOTHING_TO_JUDGE:
@@ -157,21 +158,21 @@ def _doubts(
         yield f"only {counted(kernel_passes, 'case')}"
     if tally.not_checked >= kernel_passes:
         yield f"{tally.not_checked} of {tally.passed + tally.not_checked} cases were not checked"
-    offered = [input_class for input_class in BROAD_INPUT_CLASSES if input_class in classes_of_op]
-    lacking = [input_class for input_class in offered if input_class not in tally.input_classes]
-    if len(offered) - len(lacking) >= min(MIN_INPUT_CLASSES, len(offered)):
-        lacking = []
-    if lacking := sorted({*lacking, *tally.unchecked_input_classes} - tally.input_classes):
+    broad = classes_of_op.intersection(BROAD_INPUT_CLASSES)
+    has_enough_broad = len(broad & tally.input_classes) >= min(MIN_INPUT_CLASSES, len(broad))
+    needed = tally.unchecked_input_classes | (set() if has_enough_broad else broad)
+    if lacking := sorted(needed - tally.input_classes):
         yield f"none with {' or '.join(lacking)}"
+    # A float dtype is compared only with other floats, and any other dtype with the rest.
     is_float = "float" in tally.dtype
-    untried = {
+    failing_classes = {
         input_class
         for finding in findings
         if finding["severity"] != "info"
         if any(("float" in dtype) == is_float for dtype in finding["dtypes"])
         for input_class in finding["sorts"]
     }
-    if untried := untried - tally.input_classes:
+    if untried := failing_classes - tally.input_classes:
         yield f"the op fails in another dtype with {' and '.join(sorted(untried))}, not tried here"
 
 
@@ -223,18 +224,10 @@ def doubts_table(tallies: Sequence[Tally]) -> pd.DataFrame:
 
 def tallies_table(tallies: Sequence[Tally]) -> pd.DataFrame:
     """Return the contents of coverage.csv: a row for each cell."""
-    counts = ["passed", "failed", "fell_back", "imprecise"]
+    counts = ["passed", "failed", "fell_back", "imprecise", "not_checked"]
     rows = [
-        (
-            t.impl,
-            t.op,
-            t.dtype,
-            t.state.value,
-            *(getattr(t, n) for n in counts),
-            t.not_checked,
-            t.explanation,
-        )
+        (t.impl, t.op, t.dtype, t.state.value, *(getattr(t, n) for n in counts), t.explanation)
         for t in tallies
     ]
-    columns = ["impl", "op", "dtype", "state", *counts, "not_checked", "why"]
+    columns = ["impl", "op", "dtype", "state", *counts, "why"]
     return pd.DataFrame(rows, columns=columns)

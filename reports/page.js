@@ -47,6 +47,7 @@ function setUpTable(section, body) {
   const rows = [...body.rows];
   const controls = [...section.querySelectorAll("[name]")];
   // The filters and the sort order are kept in the browser's history, so that Back restores them.
+  // `sign` is 1 to sort `column` upwards, and -1 to sort it downwards.
   let state = {};
   const lowerNames = row => ["op", "dtype"].flatMap(kind => namesOf(row, kind)).map(name => name.toLowerCase());
   const opsAndDtypes = new Set(rows.flatMap(lowerNames));

@@ -17,7 +17,7 @@ from .text import write_csv
 from .ticks import label_axes
 
 _MAX_COLUMNS = 4
-_BASELINE_COLOURS = {"aten": "#777777", "copy": "#222222"}  # the series that are no implementation
+_BASELINE_COLOURS = {"aten": "#777777", "copy": "#222222"}  # not implementations
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Plot:
         name: The name of the image and the CSV file, without a suffix.
         points: A row for each point, with the columns op, series, dtype, case_id, evidence, device,
             and the two that `x` and `y` name. The series decides the colour, the dtype the marker.
-        level: A y value at which to draw a dashed line.
+        dashed_y: A y value at which to draw a dashed line.
         clipped: Whether y is clipped to `LOG_RANGE`.
     """
 
@@ -39,7 +39,7 @@ class Plot:
     y: str
     x_label: str
     y_label: str
-    level: float | None = None
+    dashed_y: float | None = None
     log_y: bool = True
     clipped: bool = False
 
@@ -118,8 +118,8 @@ def _figure(plot: Plot, points: pd.DataFrame) -> Figure:
                 facecolors="none" if is_baseline else colour,
                 zorder=2 if is_baseline else 3,
             )
-        if plot.level is not None:
-            panel.axhline(plot.level, color="#222222", linewidth=0.8, linestyle="--")
+        if plot.dashed_y is not None:
+            panel.axhline(plot.dashed_y, color="#222222", linewidth=0.8, linestyle="--")
         panel.set_title(op, y=1)
         panel.set_xlabel(plot.x_label)
         label_axes(panel, plot.log_y)

@@ -1,9 +1,8 @@
 """A review: the verdicts of one run against earlier runs, as a headline and as sections.
 
-Each case gets a verdict, such as "same", "slower" or "newly failing". It "gates" if it makes the
-command exit with 1. A night is one nightly run. A culprit is the result of bisecting the commits
-between two nights for a change, and its `subject` is the first line of the commit's message. An
-anchor is an HTML id to link to.
+Each case gets a verdict, such as "same", "slower" or "newly failing". A night is one nightly run. A
+culprit is the result of bisecting the commits between two nights for a change, and its `subject` is
+the first line of the commit's message. An anchor is an HTML id to link to.
 """
 
 import collections
@@ -22,6 +21,8 @@ from .verdict import Verdict, counted
 
 _NUMBERS = ["before_us", "now_us", "before_error_over_bound", "now_error_over_bound"]
 _BYTES = ["before_extra_bytes", "now_extra_bytes"]
+# The first bad commit or night, the last good one, any change of driver, torch or Triton between
+# them, and the reason for the verdict.
 _EXPLANATIONS = ["since", "last_good", "with", "reason"]
 _COLUMNS = [
     *("bisected_commit", "bisected_subject"),
@@ -55,7 +56,7 @@ def _commit_of(row: Mapping[str, Any]) -> str:
     return f"{commit} ({title})" if commit else ""
 
 
-def _some_of(names: Sequence[str]) -> str:
+def _first_three(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (" and others" if len(names) > 3 else "")
 
 
@@ -144,11 +145,11 @@ class Review:
                 f"{counted(count, 'case')} {word}" for word, count in counts_by_word.items()
             )
             if commits := list(dict.fromkeys(filter(None, map(_commit_of, self.failing)))):
-                summary += f", bisected to {_some_of(commits)}"
+                summary += f", bisected to {_first_three(commits)}"
             others = (row for row in self.failing if not row["bisected_commit"])
             since = list(dict.fromkeys(row["since"] for row in others if row["since"]))
             if since and self.history and self.earlier_runs:
-                summary += f"{'; the rest' if commits else ','} since {_some_of(since)}"
+                summary += f"{'; the rest' if commits else ','} since {_first_three(since)}"
         elif newly_failing := self.counts.get("newly failing"):
             summary = f"{newly_failing:,} newly failing, all known failures or outside --fail-on"
         else:
@@ -221,12 +222,11 @@ def _describe_change(row: Mapping[str, Any]) -> str:
     return row["reason"][:120]
 
 
-def _describe_commit(culprit: Mapping[str, Any]) -> str:
-    return f"{culprit['commit'][:10]} ({culprit['subject']})" if culprit["commit"] else ""
-
-
 def culprit_line(culprit: Mapping[str, Any]) -> str:
-    """Return a sentence that says which commit bisection found, or why it found none."""
+    """Return a sentence that says which commit bisection found, or why it found none.
+
+    `or_skipped` lists the commits beside it that could not be judged, and may be the cause instead.
+    """
     cases = counted(len(culprit["cases"]), "case")
     word = _failure_word(culprit["verdict"])
     if not culprit["commit"]:
@@ -238,4 +238,4 @@ def culprit_line(culprit: Mapping[str, Any]) -> str:
         else ""
     )
     change = f" What changed: {culprit['what_changed']}." if culprit["what_changed"] else ""
-    return f"{_describe_commit(culprit)} made {cases} {word}{doubt}.{change}"
+    return f"{culprit['commit'][:10]} ({culprit['subject']}) made {cases} {word}{doubt}.{change}"

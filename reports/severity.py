@@ -1,9 +1,9 @@
 """A side's findings, the worst first, and the table that lists them.
 
-A `Side` holds the results of one device or one run, and each `Source` is one of its runs. A finding
-is the report of one bug. Its `came` and `due` are the actual and the expected result, `where` lists
-the likely source lines, and `sorts` says what is unusual about its input. A fault is silent if it
-raises no error.
+A `Side` holds the results of one device or one run, and each `Source` is one of its runs. A
+finding's `came` and `due` are the actual and the expected result, `size` is its error in words,
+`where` lists the likely source lines, and `sorts` says what is unusual about its input. A fault is
+silent if it raises no exception.
 """
 
 import collections
@@ -67,19 +67,20 @@ def _why_no_line(finding: Finding) -> str:
 def ranked_findings(side: Side) -> list[Finding]:
     """Return the side's findings, the worst first. Within a severity, each run's order stays.
 
-    Among findings with no severity, silent faults on plain input come first.
-    Each also has `id`, its anchor, and `source`, its run.
+    Findings in older code come last. Among findings with no severity, silent faults on plain input
+    come first. Each finding gains `id` (its HTML id), `source` (its run), and `stored_impl` (its
+    `impl` without the label "(earlier version)").
     """
     findings = (
         _with_page_fields(source, finding) for source in side.sources for finding in source.findings
     )
 
     def key(finding: Finding) -> tuple[object, ...]:
-        rank, is_loud = rank_of(finding["severity"], finding["class"])
+        rank, is_not_silent = rank_of(finding["severity"], finding["class"])
         if finding["severity"] != NOT_RATED:
             return finding["source"].earlier_version, rank, False, False
         is_plain = not finding["sorts"] and any("float" in dtype for dtype in finding["dtypes"])
-        return finding["source"].earlier_version, rank, is_loud, not is_plain
+        return finding["source"].earlier_version, rank, is_not_silent, not is_plain
 
     return sorted(findings, key=key)
 

@@ -1,8 +1,4 @@
-"""The summaries that a CI system shows: Markdown and JUnit XML.
-
-A `Review` compares each case of one run with earlier runs. A row "gates" if it makes the command
-exit with 1. A verdict's doubts are the reasons why its results prove too little.
-"""
+"""The summaries that a CI system shows: Markdown and JUnit XML."""
 
 import re
 from collections.abc import Sequence
@@ -67,7 +63,10 @@ JUnitSuite = tuple[Verdict, list[JUnitCase]]
 
 
 def tests_of_review(review: Review) -> list[JUnitCase]:
-    """Return a JUnit test for each verdict of a review."""
+    """Return a JUnit test for each case of a review, which compares a run with earlier ones.
+
+    A row's `with` names any change of the driver, torch or Triton that came with its change.
+    """
     tests = []
     for row in review.rows:
         if row["gates"]:

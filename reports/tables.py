@@ -1,9 +1,8 @@
 """The input of every report, which is a `Side`, and the tables that are derived from it.
 
-A record is the stored result of one case. Its `measure` is "accuracy", "latency" or "compile". Its
-status is `not_provided` if the implementation lacks the op. The bound is the largest error that an
-element may have, and a share of copy is a kernel's bandwidth over that of a plain copy. The
-workload is the user's list of cases, each with the `count` of its calls in one step of a model.
+A record's `measure` is "accuracy", "latency" or "compile". Its status is `not_provided` if the
+implementation lacks the op. The workload is the user's list of cases, each with the `count` of its
+calls in one step of a model.
 """
 
 import re
@@ -91,7 +90,8 @@ class Source:
         nightly: Whether `harness nightly` made it.
         complete: Whether it ran to its end.
         notes: Remarks that the run recorded.
-        findings: Its bug reports, with the keys of the JSON output, and the `sorts` of their input.
+        findings: Its bug reports, with the keys of the JSON output. `sorts` adds the classes of
+            their input, such as strided.
         left_out: The aten ops that each implementation registers and that have no case, by reason.
         profile: How many cases it tried ("quick", "default" or "long"), or "" if a user chose them.
         flags: The `--impl` and `--spec` flags that would repeat it.
@@ -203,7 +203,11 @@ class Side:
 
 
 def detailed_statuses(rows: pd.DataFrame) -> pd.Series:
-    """Return each row's status, with `both_raise` or `empty` for a pass that compared no values."""
+    """Return each row's status, with `both_raise` or `empty` for a pass that compared no values.
+
+    In the first, the implementation and the reference both raised an exception. In the second, the
+    result has no elements.
+    """
     statuses = rows["status"]
     for flag in ("both_raise", "empty"):
         statuses = statuses.mask((statuses == "pass") & (rows["flags"] == flag), flag)
@@ -262,9 +266,10 @@ def speed_matrix(side: Side) -> pd.DataFrame:
 def _weighted_by_count(latency: pd.DataFrame) -> pd.DataFrame:
     """Add each case's milliseconds for one step, which is its time multiplied by its count.
 
-    A case that is wrong or has no credible time is left out of both our total and aten's.
+    A case that is wrong or has no credible time is left out of the totals, aten's included.
     """
     rows = latency.dropna(subset=["count"])
+    # A time that is not credible is stored with no speedup. An emulated time never has one.
     credible = rows["speedup"].notna() | (rows["evidence"] == "emulated")
     timed = (rows["status"] == "pass") & credible & rows["aten_time_us"].notna()
     weight = rows["count"].where(timed, 0) / 1e3

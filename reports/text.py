@@ -55,6 +55,7 @@ def cell_text(column: str, value: Any) -> str:
         return str(value)
     if math.isnan(value):
         is_timing = any(word in column for word in ("_us", "speedup", "share_of", "ratio"))
+        # A review's times, and those in a CUDA graph, do not apply to every case.
         is_timing &= not column.startswith(("before", "now")) and "graph" not in column
         return NOT_MEASURED if is_timing else "-"
     if column.endswith("extra_bytes"):

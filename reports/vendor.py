@@ -1,10 +1,8 @@
 """The verdict on one device's results, and the sections and plots that show them.
 
-A `Side` holds those results, in a table with a row for each stored case. A row "gates" if it makes
-the command exit with 1. Its `evidence` says how it was obtained: "measured", "emulated" in Triton's
-interpreter, only "compiled", or "imported" from another tool. A finding is the report of one bug. A
-`Tally` counts the cases of one implementation, op and dtype. The bound is the largest error that an
-element may have. `csvs` has each CSV file by its stem, and an anchor is an HTML id to link to.
+A `Side` holds those results, in a table with a row for each record. A `Tally` counts the cases of
+one implementation, op and dtype. `csvs` has each CSV file by its stem, and an anchor is an HTML id
+to link to.
 """
 
 import collections
@@ -58,7 +56,11 @@ def verdict(side: Side, implementation: SideImplementation, rows: pd.DataFrame) 
 
 
 def _worst(side: Side, gating: pd.DataFrame) -> tuple[str, str]:
-    """Return a description of the worst failure among the `gating` rows, and its anchor."""
+    """Return a description of the worst failure among the `gating` rows, and its anchor.
+
+    That is their worst finding or, if they have none, the largest group of faults in the worst
+    class. Known failures do not count.
+    """
     failures = collections.defaultdict(list)
     for row in gating[["run", "impl", "op", "case_id", "record"]].to_dict("records"):
         for fault in row["record"]["faults"]:
@@ -68,8 +70,8 @@ def _worst(side: Side, gating: pd.DataFrame) -> tuple[str, str]:
         key = (finding["source"].run, finding["stored_impl"], finding["op"], finding["kind"])
         if key in failures and finding["severity"] != "info":
             text = f"{finding['op']}, {finding['kind']}, in {counted(finding['cases'], 'case')}"
-            details_shown = (finding["severity"].removeprefix(severity.NOT_RATED), finding["size"])
-            details = ", ".join(filter(None, details_shown))
+            rating = "" if finding["severity"] == severity.NOT_RATED else finding["severity"]
+            details = ", ".join(filter(None, (rating, finding["size"])))
             return f"{text} ({details})" if details else text, finding["id"]
     # No finding explains them, as when only a timing or a compile has failed.
     largest_group = min(
@@ -93,6 +95,7 @@ def _plot_points(rows: pd.DataFrame, x: str, y: str, **baselines: pd.Series) -> 
 def _error_plot(side: Side) -> Plot:
     """Return the plot of each floating-point case's error over its bound, against its size."""
     rows = side.rows("accuracy").dropna(subset=["error_ratio"])
+    # A shape is written as "8x1024" or as "M=67,K=131".
     sizes = [math.prod(map(int, re.findall(r"(?:^|[x=])(\d+)", shape))) for shape in rows["shape"]]
     rows = rows.assign(elements=sizes, error_over_bound=rows["error_ratio"])
     rows = rows[(rows["elements"] > 0) & rows["dtype"].str.contains("float")]
@@ -142,7 +145,10 @@ def _speed_plots(side: Side) -> Iterator[Plot]:
 def accuracy_sections(
     side: Side, tallies: Sequence[matrix.Tally], csvs: Mapping[str, Path], doubts_anchor: str
 ) -> Iterator[Section]:
-    """Yield the matrix of passes and failures, and then why its amber cells are not green."""
+    """Yield the matrix of passes and failures, why its amber cells are amber, and the invariants.
+
+    The column `dispatches` names the aten ops that the implementation called in a case.
+    """
     rows = side.counted_cases()
     rows = rows.assign(status=tables.detailed_statuses(rows))
     unjudged = rows[~rows["status"].isin(["pass", "fault"])].groupby(["status", "reason"]).size()
@@ -178,6 +184,7 @@ def speed_sections(side: Side, plots: Sequence[PlotImage | None] = ()) -> Iterat
     if not summary.empty:
         lines = ["Geometric means: the speedup over aten, and the share of a copy's bandwidth."]
         yield Section("Speed by dtype", lines, tables.speed_matrix(side))
+    # Only the benchmark of changing shapes counts `builds`, the kernel variants that it needed.
     if not (changing := rows.dropna(subset=["builds"])).empty:
         lines = ["Small inputs, each of a new shape, in a new process with a warm compile cache."]
         yield Section(
@@ -197,8 +204,8 @@ def timed_sections(side: Side, csvs: Mapping[str, Path]) -> Iterator[Section]:
     yield Section("Each timed case", table=table, links=[csvs["latency"]])
     keys = ["impl", "case_id"]
     rows = rows.assign(note=rows["profile_note"] + rows["graph_note"])
-    details_shown = ["limit", "limit_evidence", *tables.EXPLAINING_COLUMNS[1:], "note"]
-    if not (explained := kernels.without_empty_columns(rows[details_shown])).empty:
+    explaining = ["limit", "limit_evidence", *tables.EXPLAINING_COLUMNS[1:], "note"]
+    if not (explained := kernels.without_empty_columns(rows[explaining])).empty:
         lines = ["A limit is named only where a figure shows it. Graph times are for small cases."]
         table = pd.concat([rows[keys], explained], axis=1)
         yield Section("What limits each case", lines, table, max_rows=MAX_ROWS)

@@ -6,7 +6,7 @@ from typing import Any
 
 # The exit statuses.
 GOOD = 0
-FAILING = 1
+FAILED = 1
 IN_DOUBT = 2
 # Whether an invariant holds, as a table shows it.
 HOLDS = {True: "yes", False: "no", None: "?"}
@@ -15,13 +15,13 @@ HOLDS = {True: "yes", False: "no", None: "?"}
 def exit_status(failing: int, doubts: Sequence[str]) -> int:
     """Return the exit status, given how many cases fail and any reasons to doubt the others."""
     if failing:
-        return FAILING
+        return FAILED
     return IN_DOUBT if doubts else GOOD
 
 
 def worst_status(statuses: Iterable[int]) -> int:
     """Return the worst of some exit statuses: a failure is worse than a doubt."""
-    return max(statuses, key=(GOOD, IN_DOUBT, FAILING).index, default=GOOD)
+    return max(statuses, key=(GOOD, IN_DOUBT, FAILED).index, default=GOOD)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ _DID_NOT_SHOW = "did not show the fault, which is a race or else a bug of the ha
 def repro_doubt(finding: Mapping[str, Any]) -> str:
     """Return a warning if a finding's repro script did not show the fault, or else "".
 
-    A finding is the report of one bug. Its `repro_status` is the exit status that its script gave.
+    `repro_status` is the script's exit status, which is 1 if it showed the fault.
     """
     doubt_by_status = {None: "was not tried", 0: _DID_NOT_SHOW, 2: "could not run"}
     doubt = doubt_by_status.get(finding.get("repro_status"))

@@ -31,15 +31,11 @@ def by_op(comparison: Comparison) -> pd.DataFrame:
     breaks = calls.where(cases["change"] == Change.BREAKS.value, 0)
     weights = timed["case_id"].map(_counts(comparison, "latency")).astype(float) / 1e3
     times = {f"{role}_ms": timed[f"{role}_time_us"] * weights for role in comparison.sides}
-    parts = [
-        cases.assign(calls=calls, calls_that_break=breaks).dropna(subset=["calls"]),
-        timed.assign(**times).dropna(subset=["target_ms"]),
-    ]
-    sums = [
-        part.groupby("op")[columns].sum()
-        for part, columns in zip(parts, (_COLUMNS[1:3], _COLUMNS[3:5]), strict=True)
-    ]
-    table = sums[0].astype(int).join(sums[1], how="outer")
+    cases = cases.assign(calls=calls, calls_that_break=breaks).dropna(subset=["calls"])
+    timed = timed.assign(**times).dropna(subset=["target_ms"])
+    calls_by_op = cases.groupby("op")[["calls", "calls_that_break"]].sum()
+    times_by_op = timed.groupby("op")[["baseline_ms", "target_ms"]].sum()
+    table = calls_by_op.astype(int).join(times_by_op, how="outer")
     table["added_ms"] = table["target_ms"] - table["baseline_ms"]
     table = table.rename_axis("op").reset_index()[_COLUMNS]
     return table.sort_values(["calls_that_break", "added_ms", "calls"], ascending=False)
