@@ -38,11 +38,11 @@ def run_cases(cases: Iterable[Case]) -> None:
     ops = implementations.load(implementations.resolve(["ops"])[0])
     for case in cases:
         prepared = PreparedCase(SPECS[case.op], case, adapter_for("cuda"))
-        sets = [prepared.tensors(prepared.adapter.device) for _ in range(2)]
-        series = timed_function_of(prepared, getattr(ops, case.op), sets)
-        series.batch()
+        input_sets = [prepared.tensors(prepared.adapter.device) for _ in range(2)]
+        timed = timed_function_of(prepared, getattr(ops, case.op), input_sets)
+        timed.batch()
         with torch.cuda.profiler.profile():  # type: ignore[no-untyped-call]
-            series.batch()
+            timed.batch()
             torch.cuda._sleep(1)  # type: ignore[no-untyped-call]
 
 

@@ -23,7 +23,7 @@ from harness.store.folder import new_run
 NIGHTS = 30
 OPS = 6
 CASES = 24
-_ODD_NIGHTS = ("slow machine", "fast aten", "slow aten", "other method")
+_ONE_OFFS = ("slow machine", "fast aten", "slow aten", "other method")
 _OTHER_METHOD = 1.15  # how much longer everything takes by the other timing method
 
 
@@ -39,15 +39,15 @@ class Planted:
 
 @dataclass(frozen=True)
 class Scenario:
-    """What happens to a machine and its kernels over the nights."""
+    """What happens to a machine and its kernels over the nights, one nightly run each."""
 
     seed: int
-    noise: float  # of one time, from process to process
-    drift: float  # a night
-    steps: dict[int, float]  # by night, a lasting change of the machine's times
-    odd: dict[int, str]  # by night, something that happens on that night alone
+    noise: float  # the relative standard deviation of one timing
+    drift: float  # by what share all times grow each night
+    steps: dict[int, float]  # by night, the factor of a lasting change in all times
+    one_offs: dict[int, str]  # by night, one of `_ONE_OFFS`, which lasts for that night alone
     lost: set[int]  # the nights with no run
-    other_host: float  # its time over the first's, on every second night; 0 if there is one host
+    other_host: float  # its time over the first host's; it runs every second night. 0 for none
     planted: list[Planted]
 
     def __hash__(self) -> int:
@@ -56,21 +56,21 @@ class Scenario:
 
 @st.composite
 def scenarios(draw: st.DrawFn) -> Scenario:
-    nights, planted, free = st.integers(0, NIGHTS - 1), [], set(range(OPS))
+    nights, planted, unchanged_ops = st.integers(0, NIGHTS - 1), [], set(range(OPS))
     for _ in range(draw(st.integers(0, 2))):
-        if free:
-            ops = draw(st.frozensets(st.sampled_from(sorted(free)), min_size=1))
+        if unchanged_ops:
+            ops = draw(st.frozensets(st.sampled_from(sorted(unchanged_ops)), min_size=1))
             factor = draw(st.sampled_from([1.05, 1.05, 1.07, 1.1, 1.3, 2.0, 0.8]))
             begins = draw(st.integers(4, NIGHTS - 2))
             ends = NIGHTS if factor < 1 else draw(st.integers(begins + 2, NIGHTS))
             planted.append(Planted(ops, factor, begins, ends))
-            free -= ops
+            unchanged_ops -= ops
     return Scenario(
         draw(st.integers(0, 2**32)),
         draw(st.sampled_from([0.001, 0.003, 0.005])),
         draw(st.sampled_from([0, 0, 0.003, 0.01, -0.005])),
         draw(st.dictionaries(nights, st.sampled_from([0.8, 0.95, 1.05, 1.1, 1.4]), max_size=2)),
-        draw(st.dictionaries(nights, st.sampled_from(_ODD_NIGHTS), max_size=3)),
+        draw(st.dictionaries(nights, st.sampled_from(_ONE_OFFS), max_size=3)),
         draw(st.sets(st.integers(1, NIGHTS - 1), max_size=3)),
         draw(st.sampled_from([0, 0, 1.0, 1.04, 1.12])),
         planted,
@@ -86,14 +86,14 @@ class _SimulatedMachine:
 
     def record(self, night: int, case: int, measure: Measure) -> Record:
         """Return a new noisy timing of a case: of its kernel, of aten and of the copy."""
-        scenario, odd = self._scenario, self._scenario.odd.get(night, "")
+        scenario, one_off = self._scenario, self._scenario.one_offs.get(night, "")
         level = (1 + scenario.drift) ** night
         level *= math.prod(step for since, step in scenario.steps.items() if since <= night)
-        level *= {"slow machine": 1.4, "other method": _OTHER_METHOD}.get(odd, 1)
+        level *= {"slow machine": 1.4, "other method": _OTHER_METHOD}.get(one_off, 1)
         planted = math.prod(
             p.factor for p in scenario.planted if case % OPS in p.ops and p.begins <= night < p.ends
         )
-        factors = (planted, 1.5 * {"fast aten": 0.7, "slow aten": 1.3}.get(odd, 1), 0.9)
+        factors = (planted, 1.5 * {"fast aten": 0.7, "slow aten": 1.3}.get(one_off, 1), 0.9)
         kernel, aten, copy = (
             self._base_us[case]
             * level
@@ -109,7 +109,7 @@ class _SimulatedMachine:
             str(case),
             Evidence.MEASURED,
             Status.PASS,
-            method="wall" if odd == "other method" else "events",
+            method="wall" if one_off == "other method" else "events",
             time_us=kernel,
             time_low_us=kernel * 0.997,
             time_high_us=kernel * 1.003,
@@ -130,7 +130,8 @@ def outcome(scenario: Scenario) -> tuple[list[bool], bool]:
         versions = {"ops": Version(source_hash=str(night))}  # someone commits each day
         run = new_run(Path(), "cuda", implementations=versions, complete=True)
         records = [machine.record(night, case, Measure.LATENCY) for case in range(CASES)]
-        series.history = History()  # it judges nothing, and is slow to copy
+        series.history = History()  # it only feeds the plots, and is slow to copy
+        # As in a nightly run, the cases that seem to have changed are timed a second time.
         preview = pickle.loads(pickle.dumps(series))
         preview.add(run, "ops", records)
         suspects = (int(record.case_id) for record in preview.suspects())

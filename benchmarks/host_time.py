@@ -49,7 +49,10 @@ def round_us(call: Call, inputs: Sequence[torch.Tensor]) -> float:
 def compare(
     ours: Call, aten: Call, inputs: Sequence[torch.Tensor], routing: Any = contextlib.nullcontext
 ) -> str:
-    """Time both calls in alternating rounds, and return a cell with the times and their ratio."""
+    """Time both calls in alternating rounds, and return a cell with the times and their ratio.
+
+    `ours` runs inside the context manager `routing`, such as `ops.enabled`.
+    """
     times = []
     for round_index in range(ROUNDS):
         with routing():

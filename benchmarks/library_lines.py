@@ -45,7 +45,7 @@ from harness.workers.setup import Setup
 
 OPS_FILE = Path(__file__).with_name("library_ops.py")
 TOLERANCE = Tolerance(masked_lanes_are_zero=True)
-_OF_EACH_KIND = dict.fromkeys(KINDS, 2) | {"early return": 1, "wrong mask": 1}  # for each op
+_MUTANTS_WANTED = dict.fromkeys(KINDS, 2) | {"early return": 1, "wrong mask": 1}  # for each op
 _TRIES = 4  # for each mutant that is wanted
 _SHRINK_S = 3.0
 _HANG_S = 60
@@ -64,17 +64,22 @@ class Libraries:
         self._folder = tempfile.TemporaryDirectory()
 
     def judge(self, case: Case, compiles: bool = False) -> Outcome:
-        """Return the verdict. The compiler is slow, and is not asked about an edited kernel."""
+        """Judge a case in the interpreter. With `compiles`, Triton's compiler checks it too."""
+        # The harness skips the slow compiler while any function is overridden, even a dummy one.
         with Overrides() if compiles else Overrides({print: print}):
             return self._server.answer(Judge(self._implementation.name, case, TOLERANCE))
 
     def locate(self, case: Case, fault: Fault, unshrunk: Sequence[Case]) -> Any:
+        """Return the likely lines of a fault, and a note on why if there are none."""
         request = Locate(self._implementation.name, case, TOLERANCE, fault, tuple(unshrunk))
         return self._server.answer(request)
 
     @contextlib.contextmanager
     def planted(self, module: str, line: int, mutation: Mutation) -> Iterator[str]:
-        """Put a mutant in place of the kernel defined at `line`, and yield the mutant's file."""
+        """Put a mutant in place of the kernel defined at `line`, and yield the mutant's file.
+
+        A mutant that hangs is stopped with KeyboardInterrupt.
+        """
         from harness.devices.triton_internals.building import source  # it imports Triton
 
         members = map(source._innermost, vars(sys.modules[module]).values())
@@ -133,23 +138,23 @@ def _variable_types(run: Callable[[], Any]) -> tuple[KernelTrace, dict[str, dict
 
 def plant(libraries: Libraries, op: str, sizes: Sequence[dict[str, int]]) -> Iterator[Row]:
     """Yield a row for each mutant of the op's kernels that compiles, and fails a case."""
-    inputs, draws = libraries.specs[op].inputs, random.Random(op)
+    inputs, rng = libraries.specs[op].inputs, random.Random(op)
     plain = [inputs.case_of_shape(size, "float32") for size in sizes]
     cases = [case.replace(scenario=scenario) for case in plain for scenario in ("", GRADIENT)]
     cases = [case for case in cases if libraries.judge(case).status == Status.PASS]
     print(op, "passes", *(case.id for case in cases), flush=True)
-    with_gradients = [case for case in cases if case.scenario] or cases
+    with_gradients = [case for case in cases if case.scenario == GRADIENT] or cases
     trace, variables = _variable_types(lambda: libraries.judge(with_gradients[0]))
     by_kind = collections.defaultdict(list)
     for function in trace.functions:
         file, tree = inspect.getfile(function), source_of(function)
         lines_run = {step.line.line for step in trace.operations if step.line.file == file}
-        is_at_top_level = "." not in function.__qualname__ and ast.unparse(tree).count("\n") > 2
-        for mutation in mutations_of(tree, lines_run, variables[tree.name], draws):
-            if is_at_top_level:
+        is_top_level, is_tiny = "." not in function.__qualname__, ast.unparse(tree).count("\n") <= 2
+        for mutation in mutations_of(tree, lines_run, variables[tree.name], rng):
+            if is_top_level and not is_tiny:
                 by_kind[mutation.kind].append((function.__module__, tree.lineno, mutation))
-    for kind, wanted in _OF_EACH_KIND.items():
-        for site in draws.sample(by_kind[kind], min(_TRIES * wanted, len(by_kind[kind]))):
+    for kind, wanted in _MUTANTS_WANTED.items():
+        for site in rng.sample(by_kind[kind], min(_TRIES * wanted, len(by_kind[kind]))):
             failure = None
             if wanted:
                 with contextlib.suppress(KeyboardInterrupt), libraries.planted(*site):
@@ -162,7 +167,10 @@ def plant(libraries: Libraries, op: str, sizes: Sequence[dict[str, int]]) -> Ite
 
 
 def _failure(libraries: Libraries, op: str, cases: Sequence[Case]) -> Row | None:
-    """Return the first failing case, shrunk, or None if there is none or it does not compile."""
+    """Return the first failing case, shrunk, with its fault.
+
+    Return None if no case fails, or if the mutant raises an exception or does not compile.
+    """
     outcomes = ((case, libraries.judge(case)) for case in cases)
     case, outcome = next((pair for pair in outcomes if pair[1].status != Status.PASS), (None, None))
     if not (case and outcome and outcome.faults) or outcome.faults[0].exception:
@@ -176,7 +184,7 @@ def _failure(libraries: Libraries, op: str, cases: Sequence[Case]) -> Row | None
 
 
 def locate(libraries: Libraries, row: Row) -> Row:
-    """Return the row with the places that are named, each with whether it is right."""
+    """Add to a row of `plant` the lines that the harness names, each with whether it is right."""
     case, mutation = Case.from_json(row["case"]), Mutation(**row["mutation"])
     if row["module"] not in sys.modules:
         libraries.judge(case)
@@ -192,7 +200,7 @@ def locate(libraries: Libraries, row: Row) -> Row:
 
 
 def score(rows: Sequence[Row]) -> None:
-    """Print the table of lines.md."""
+    """Print the table of docs/reference/lines.md, from the rows of `locate`."""
     groups = {kind: [row for row in rows if row["mutation"]["kind"] == kind] for kind in KINDS}
     for library in ("liger", "fla", "conch"):
         groups[library] = [row for row in rows if row["op"].startswith(library)]

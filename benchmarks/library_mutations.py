@@ -32,7 +32,7 @@ class Mutation:
     span: tuple[int, int, int, int]  # the first line and column, and the last
     before: str
     after: str
-    lines: tuple[int, ...]  # those that count as the fault's
+    lines: tuple[int, ...]  # a finding is right if it names one of these
 
     def applied(self, source: str) -> str:
         first, start, last, end = self.span
@@ -42,10 +42,14 @@ class Mutation:
         return b"".join([*lines[: first - 1], new, *blank, *lines[last:]]).decode()
 
 
-def _own_lines(statement: ast.stmt) -> range:
+def _header(statement: ast.stmt) -> ast.stmt | ast.expr:
+    """Return the condition of an `if` or `while`, the range of a `for`, or else the statement."""
+    return getattr(statement, "test", None) or getattr(statement, "iter", None) or statement
+
+
+def _header_lines(statement: ast.stmt) -> range:
     """Return the lines of a statement, without those of the block that it opens."""
-    header = getattr(statement, "test", None) or getattr(statement, "iter", None) or statement
-    return range(statement.lineno, (header.end_lineno or 0) + 1)
+    return range(statement.lineno, (_header(statement).end_lineno or 0) + 1)
 
 
 def _last_inside(statement: ast.stmt) -> ast.stmt:
@@ -61,7 +65,7 @@ def _blocks(node: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def _expression_changes(node: ast.AST, is_float: bool) -> Iterator[Change]:
-    """Yield the faults that can be planted at one node. `is_float` says what it computes with."""
+    """Yield the faults that can be planted at one node, which computes on floats if `is_float`."""
     text = ast.unparse
     kind, operators = ("wrong formula", _ARITHMETIC) if is_float else ("wrong index", _INDEXING)
     match node:
@@ -96,28 +100,30 @@ def _expression_changes(node: ast.AST, is_float: bool) -> Iterator[Change]:
 
 
 def _changes(
-    statement: ast.stmt, types: dict[str, str], earlier: Sequence[str], draws: random.Random
+    statement: ast.stmt, types: dict[str, str], earlier: Sequence[str], rng: random.Random
 ) -> Iterator[Change]:
-    """Yield the faults inside one statement. `earlier` are the variables that it can read."""
-    header = getattr(statement, "test", None) or getattr(statement, "iter", None) or statement
+    """Yield the faults inside one statement.
+
+    `earlier` are the variables that it can read, and `types` has each one's dtype and shape.
+    """
 
     def is_float(node: ast.AST) -> bool:
         names = (child.id for child in ast.walk(node) if isinstance(child, ast.Name))
         return any(re.match("fp|bf", types.get(name, "")) for name in names)
 
-    for node in ast.walk(header):
+    for node in ast.walk(_header(statement)):
         yield from _expression_changes(node, is_float(node))
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in types:
             alike = [x for x in earlier if x != node.id and types.get(x) == types[node.id]]
             if alike:
-                yield "swapped variable", node, draws.choice(alike)
+                yield "swapped variable", node, rng.choice(alike)
     if isinstance(statement, ast.AugAssign):
         kind = "wrong formula" if is_float(statement) else "wrong index"
         yield kind, statement, f"{ast.unparse(statement.target)} = {ast.unparse(statement.value)}"
 
 
 def mutations_of(
-    kernel: ast.FunctionDef, lines_run: set[int], types: dict[str, str], draws: random.Random
+    kernel: ast.FunctionDef, lines_run: set[int], types: dict[str, str], rng: random.Random
 ) -> Iterator[Mutation]:
     """Yield the faults that can be planted in those statements of a kernel that run.
 
@@ -125,17 +131,17 @@ def mutations_of(
         kernel: Its syntax tree, with the file's line numbers.
         lines_run: The lines on which something is computed.
         types: The dtype and shape of each variable, as in "fp32[16, 64]".
-        draws: Chooses among the variables that could take another's place.
+        rng: Chooses among the variables that could take another's place.
     """
     parameters = [argument.arg for argument in kernel.args.args]
-    stores = [n for n in ast.walk(kernel) if isinstance(getattr(n, "ctx", None), ast.Store)]
+    targets = [n for n in ast.walk(kernel) if isinstance(getattr(n, "ctx", None), ast.Store)]
     for block in _blocks(kernel):
         for index, statement in enumerate(block):
-            if lines_run.isdisjoint(lines := _own_lines(statement)):
+            if lines_run.isdisjoint(lines := _header_lines(statement)):
                 continue
-            assigned = [n.id for n in stores if isinstance(n, ast.Name) and n.lineno < lines[0]]
+            assigned = [n.id for n in targets if isinstance(n, ast.Name) and n.lineno < lines[0]]
             earlier = list(dict.fromkeys(parameters + assigned))
-            for kind, node, text in _changes(statement, types, earlier, draws):
+            for kind, node, text in _changes(statement, types, earlier, rng):
                 is_bare = isinstance(node, ast.stmt | ast.Name | ast.Attribute | ast.Constant)
                 after = text if is_bare and " - " not in text else f"({text})"
                 after = text if isinstance(node, ast.stmt) else after
@@ -148,7 +154,7 @@ def mutations_of(
                 # The fault has no line of its own, so the statements on both sides stand for it.
                 before = map(_last_inside, block[max(index - 1, 0) : index])
                 beside = [*before, *block[index + 1 : index + 2]]
-                gap = tuple(line for other in beside for line in _own_lines(other))
+                gap = tuple(line for other in beside for line in _header_lines(other))
                 yield Mutation(
                     "dropped statement", _span(statement), ast.unparse(statement), "", gap
                 )
@@ -156,7 +162,7 @@ def mutations_of(
                 name for name in assigned if re.fullmatch(r"u?int\d\d", types.get(name, ""))
             ]
             if integers and block is kernel.body and index:
-                condition = f"{draws.choice(integers)} {draws.choice(['== 0', '> 0', '>= 2'])}"
+                condition = f"{rng.choice(integers)} {rng.choice(['== 0', '> 0', '>= 2'])}"
                 start = (statement.lineno, statement.col_offset)
                 indent = " " * statement.col_offset
                 after = f"if {condition}:\n{indent}    return\n{indent}"

@@ -1,6 +1,6 @@
 """Specs for unchanged kernels of Liger-Kernel, flash-linear-attention and conch.
 
-`library_lines.py` plants faults in these kernels. Every other op is held out: nothing in the
+`library_lines.py` plants faults in these kernels. Every second op is held out: nothing in the
 harness is tuned on its mutants.
 """
 
@@ -28,18 +28,19 @@ CHUNKS = [{"B": 2, "T": 5, "H": 2, "K": 6, "V": 7}, {"B": 1, "T": 70, "H": 1, "K
 def add(
     name: str, reference: Function, function: Function, tried: list[dict[str, int]], **options: Any
 ) -> None:
+    """Define a float32 op. `tried` has the named sizes of each case, and `options` go to `Op`."""
     SPECS.append(Op(name, reference, function=function, dtypes=["float32"], **options))
     SIZES[name] = tried
     SUPPORTS[name] = {"layouts": ["contiguous"], "masked_lanes_are_zero": True}
 
 
 def call(path: str, *more: Any, **keywords: Any) -> Function:
-    """Return a function that calls the library's, with `more` after its own arguments."""
+    """Return a function that calls the one at `path`, with `more` after its own arguments."""
     return lambda *args: pkgutil.resolve_name(path)(*args, *more, **keywords)
 
 
 def liger(path: str, *more: Any) -> Function:
-    """Likewise for one of Liger's autograd functions, many of which overwrite what they get."""
+    """Return a call of one of Liger's autograd functions, on copies since many overwrite inputs."""
     module, _, name = path.partition(".")
 
     def function(*args: Any) -> Any:
@@ -53,6 +54,7 @@ def liger(path: str, *more: Any) -> Function:
 
 
 def constant(shape: str) -> Input:
+    """Return an input whose gradient is not checked."""
     return Input(shape, gradient=False)
 
 

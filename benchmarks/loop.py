@@ -34,7 +34,9 @@ def seconds_of(command: list[str], folder: str) -> float:
     return time.perf_counter() - began
 
 
-def loop(module: str, function: str, op: str, vendor: str, folder: str) -> tuple[float, float]:
+def time_check_and_rerun(
+    module: str, function: str, op: str, vendor: str, folder: str
+) -> tuple[float, float]:
     """Return the seconds until the first finding is printed, and those that `--failed` takes."""
     Path(folder, "mine.py").write_text(f"from {module} import {function} as {op}\n")
     command = [sys.executable, "-m", "harness", "check", "--impl", "mine.py", "--vendor", vendor]
@@ -54,8 +56,8 @@ def main() -> None:
     rows = []
     for kernel in faulty_kernels():
         with tempfile.TemporaryDirectory() as folder:
-            bare = seconds_of([sys.executable, "-c", "import torch, triton"], folder)
-            rows.append((*loop(*kernel, folder), bare))
+            import_s = seconds_of([sys.executable, "-c", "import torch, triton"], folder)
+            rows.append((*time_check_and_rerun(*kernel, folder), import_s))
         print(kernel[1], *(f"{seconds:.1f}" for seconds in rows[-1]), flush=True)
     titles = ("The first finding", "--failed", "Importing torch and Triton")
     for title, seconds in zip(titles, zip(*rows, strict=True), strict=True):

@@ -3,7 +3,7 @@
     python benchmarks/mutant_lines.py [EVERY [FIRST]]
 
 Each mutant of the examples gets the quick profile's cases in the interpreter, until one fails. That
-case is shrunk and located. With EVERY, only one in so many of the mutants is tried.
+case is shrunk and located. With EVERY, only one mutant in EVERY is tried, from number FIRST on.
 """
 
 import os
@@ -27,7 +27,10 @@ _SHRINK_S = 4.0
 
 
 def rank_of(plan: Plan, op: str, name: str, mutant: Mutant) -> tuple[int, float] | None:
-    """Return the rank of the mutant's line among those named (0 if it is not), and the time."""
+    """Return the rank of the mutant's line among those named, and the seconds spent locating it.
+
+    The rank is 1 for the first line, and 0 if it is not named. Return None if no case fails.
+    """
 
     def work(worker: Worker) -> tuple[int, float] | None:
         outcomes = ((case, checker.judge(worker, case)) for case in plan.accuracy_cases(name, [op]))

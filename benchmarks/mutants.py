@@ -37,6 +37,7 @@ OPS = {
 CAUGHT, MISSED, HARMLESS = "caught", "missed", "alters nothing"
 INVALID = "does not run"
 
+# An implementation that fails if any bit of the mutant's results differs from the original's.
 _BESIDE_THE_ORIGINAL = """
 import torch, original, {mutant}
 from harness.inputs.bits import same_bits
@@ -68,16 +69,16 @@ def verdicts(op: str, mutants: Sequence[Mutant], settings: Settings, folder: Pat
     (folder / "original.py").write_text((EXAMPLES / OPS[op]).read_text())
     for number, mutant in enumerate(mutants):
         (folder / f"mutant_{number}.py").write_text(mutant.source)
-        twin = _BESIDE_THE_ORIGINAL.format(op=op, mutant=f"mutant_{number}")
-        (folder / f"twin_{number}.py").write_text(twin)
+        comparing = _BESIDE_THE_ORIGINAL.format(op=op, mutant=f"mutant_{number}")
+        (folder / f"comparing_{number}.py").write_text(comparing)
     files, spec = tuple(map(str, folder.glob("*.py"))), (str(EXAMPLES / OPS[op]),)
     plan = Plan(replace(settings, impl=files, op=(op,), spec=spec, store=str(folder)))
     inputs = plan.specs[op].inputs
-    # Mutants share the GPU, so its largest cases are left out.
     with Executor(plan) as executor:
         cases = executor.checker("original", 1).inside_declarations(
             plan.accuracy_cases("original", [op])
         )
+    # The mutants share one GPU, so the largest cases are left out.
     cases = [case for case in cases if inputs.elements(case) < HUGE // 16]
     cases.sort(key=inputs.work)
     longer = replace(plan.settings, profile="long", seed=1)
@@ -90,7 +91,7 @@ def verdicts(op: str, mutants: Sequence[Mutant], settings: Settings, folder: Pat
     def verdict(number: int) -> str:
         if fault := first_fault(plan, f"mutant_{number}", cases):
             return INVALID if fault.kind in ("raised", "compile_error") else CAUGHT
-        return MISSED if first_fault(plan, f"twin_{number}", others) else HARMLESS
+        return MISSED if first_fault(plan, f"comparing_{number}", others) else HARMLESS
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         return list(threads.map(verdict, range(len(mutants))))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 _COMPARISONS = {ast.Lt: "<=", ast.LtE: "<", ast.Eq: "!=", ast.NotEq: "=="}
-_TWINS = {"_row": "_col", "_col": "_row"}
+_OTHER_STRIDE = {"_row": "_col", "_col": "_row"}  # by the ending of a stride's name
 
 Change = tuple[str, ast.expr, str]  # its kind, and the new text of a node
 
@@ -42,7 +42,10 @@ def _decorators(function: ast.FunctionDef) -> Iterator[str]:
 
 
 def _changes(node: ast.AST) -> Iterator[Change]:
-    """Yield the faults that can be planted at one node of a kernel's syntax tree."""
+    """Yield the faults that can be planted at one node of a kernel's syntax tree.
+
+    Some match by the names of variables in examples/, such as `keys` and `scale`.
+    """
     text = ast.unparse
     match node:
         case ast.Call(func=ast.Attribute(attr="load" | "store" as access), args=args):
@@ -66,8 +69,8 @@ def _changes(node: ast.AST) -> Iterator[Change]:
                     for half in ("float16", "bfloat16"):
                         narrowed = f"({text(line.value)}).to(tl.{half}).to(tl.float32)"
                         yield "accumulator narrowed", line.value, narrowed
-        case ast.Name(id=name, ctx=ast.Load()) if name[-4:] in _TWINS:
-            yield "strides swapped", node, name[:-4] + _TWINS[name[-4:]]
+        case ast.Name(id=name, ctx=ast.Load()) if name[-4:] in _OTHER_STRIDE:
+            yield "strides swapped", node, name[:-4] + _OTHER_STRIDE[name[-4:]]
         case ast.BinOp(op=ast.Mult(), right=ast.Name(id="n" | "keys" | "queries" as size) as row):
             yield "strides swapped", row, {"n": "m", "keys": "queries", "queries": "keys"}[size]
         case ast.BinOp(op=ast.Mult(), right=ast.Name(id="scale") as factor):

@@ -1,6 +1,7 @@
 """A slowdown planted among 16 commits, on a GPU: `python benchmarks/planted_commit.py`.
 
-A copy of `ops` is judged by two nights, a bisect and an `--against`. The GPU must be idle.
+A copy of `ops` gets a nightly run before the commits and after them. `harness bisect` must then
+name the commit, and a run with `--against` must fail. The GPU must be idle.
 """
 
 import json
@@ -17,7 +18,7 @@ from harness.project.implementations import ROOT
 
 COMMITS = 16
 PLANTED = 11  # the number of the commit that makes the kernel slower
-CHOSEN = ("--impl", "kernels", "--op", "log_softmax", "--dtype", "bf16", "--shape", "8192x4097")
+FLAGS = ("--impl", "kernels", "--op", "log_softmax", "--dtype", "bf16", "--shape", "8192x4097")
 SLOWER = """
 _plain = log_softmax
 log_softmax = lambda x, *args: _plain(x.clone(), *args)
@@ -43,14 +44,14 @@ def main(repository: Path) -> int:
     shutil.copytree(ROOT / DEFAULT_IMPL, repository / "kernels")
     (repository / ".gitignore").write_text("__pycache__\n")
     commit(repository, "first")
-    harness(repository, "nightly", *CHOSEN)
+    harness(repository, "nightly", *FLAGS)
     for number in range(1, COMMITS + 1):
         with (repository / "kernels" / "softmax.py").open("a") as file:
             file.write(SLOWER if number == PLANTED else f"# {number}\n")
         commit(repository, f"change {number}")
-    harness(repository, "nightly", *CHOSEN, "--require-history")
+    harness(repository, "nightly", *FLAGS, "--require-history")
     named = [culprit["subject"] for culprit in harness(repository, "bisect").get("culprits", ())]
-    against = harness(repository, "run", *CHOSEN, "--against", DEFAULT_IMPL)
+    against = harness(repository, "run", *FLAGS, "--against", DEFAULT_IMPL)
     print(f"planted in change {PLANTED}; bisect names {', '.join(named) or 'no commit'}")
     return int(named != [f"change {PLANTED}"] or against["exit_status"] != 1)
 

@@ -41,7 +41,7 @@ def without_tail(x: Tensor, dim: int, tile: int) -> Tensor:
     return x
 
 
-def with_first(results: Any, change: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
+def with_first_changed(results: Any, change: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
     return results[0] if results[0] is None else change(results[0]), *results[1:]
 
 
@@ -56,7 +56,7 @@ def naive_log_softmax(op: Any, x: Tensor, dim: int, to_float: bool) -> Tensor:
 
 def norm_with_half_squares(op: Any, x: Tensor, *rest: Any) -> Any:
     overflows = (x * x).half().isinf().any(-1, keepdim=True)
-    return with_first(op(x, *rest), lambda out: out.masked_fill(overflows, 0))
+    return with_first_changed(op(x, *rest), lambda out: out.masked_fill(overflows, 0))
 
 
 def last_duplicate_wins(op: Any, grad: Tensor, indices: Tensor, *rest: Any) -> Tensor:
@@ -174,7 +174,7 @@ FAULTS = {
     "convolution's gradient leaves the last column": Planted(
         "resnet18 bfloat16 --task train",
         "convolution_backward",
-        lambda op, *a: with_first(op(*a), lambda x: without_tail(x, -1, 5)),
+        lambda op, *a: with_first_changed(op(*a), lambda x: without_tail(x, -1, 5)),
     ),
     "addcdiv divides by at least 1e-6": Planted(
         _RESNET_TRAIN, "addcdiv_", lambda op, x, a, b, **m: op(x, a, b.clamp(min=1e-6), **m)
@@ -187,7 +187,7 @@ def _copy(x: Tensor) -> Tensor:
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
-def _generated(x: Tensor) -> Tensor:
+def _random_like(x: Tensor) -> Tensor:
     """Return a tensor like `x` with the normal values that a test would draw, positive if it is."""
     if not x.is_floating_point() or 0 in x.stride():
         return x
@@ -195,7 +195,7 @@ def _generated(x: Tensor) -> Tensor:
     return _copy(x).copy_(values.abs() + 0.5 if (x > 0).all() else values)
 
 
-class Truth:
+class GroundTruth:
     """Follows the modules, and writes down the first call whose results the fault changes."""
 
     def __init__(self, fault: Planted, path: Path) -> None:
@@ -218,13 +218,16 @@ class Truth:
         self._running.pop()
 
     def _tag(self, tree: Any) -> None:
+        """Mark each unmarked autograd node behind these tensors with the running module's name."""
         nodes = [x.grad_fn for x in tree_leaves(tree) if torch.is_tensor(x)]
         while nodes:
             if (node := nodes.pop()) and "module" not in node.metadata:
                 node.metadata["module"] = self._running[-1]
                 nodes += [earlier for earlier, _ in node.next_functions]
 
-    def _changes(self, args: Any, kwargs: Any) -> bool:
+    def _fault_changes(self, args: Any, kwargs: Any) -> bool:
+        """Return whether the fault alters a result of this call, or an argument that it writes."""
+
         def outputs(function: Callable[..., Any]) -> list[Tensor]:
             copies = tree_map_only(Tensor, _copy, args)
             leaves = tree_leaves((function(*copies, **kwargs), copies))
@@ -234,14 +237,18 @@ class Truth:
         return not all(map(torch.equal, wrong, outputs(self._op)))
 
     def kernel(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._path.exists() and self._changes(args, kwargs):
+        """Run the faulty op, and describe in the file the first call that the fault changes.
+
+        `needs_values` says that the same call on random values would not show the fault.
+        """
+        if not self._path.exists() and self._fault_changes(args, kwargs):
             node, owner = torch._C._current_autograd_node(), self._names.get(id(args[0]), "")
             module = node.metadata.get("module", "") if node else self._running[-1] or owner
-            on_random = self._changes(tree_map_only(Tensor, _generated, args), kwargs)
+            on_random = self._fault_changes(tree_map_only(Tensor, _random_like, args), kwargs)
             self._path.write_text(json.dumps({"module": module, "needs_values": not on_random}))
         return self._fault.kernel(self._op, *args, **kwargs)
 
 
 if "FAULT" in os.environ:
     _fault = FAULTS[os.environ["FAULT"]]
-    ATEN = {_fault.op: Truth(_fault, Path(os.environ["TRUTH"])).kernel}
+    ATEN = {_fault.op: GroundTruth(_fault, Path(os.environ["TRUTH"])).kernel}

@@ -25,22 +25,15 @@ CAUSES = {
     "no_pipelining": r"num_stages 4 to 1",
     "broadcast_in_aten": r"runs elementwise_kernel.*, was vectorized_elementwise_kernel",
 }
-CONTROLS = {"unused_scratch": "more memory", "unchanged": "same"}  # with their verdicts
+CONTROLS = {"unused_scratch": "more memory", "unchanged": "same"}  # with the expected verdicts
 LEAST_NAMED = 8
 
 
 def main(folder: Path, flags: list[str]) -> int:
     planted = folder / "planted.py"
     planted.write_text(KERNELS.read_text().replace("PLANTED = False", "PLANTED = True"))
-    command = [
-        sys.executable,
-        "-m",
-        "harness",
-        "bench",
-        "--json",
-        "--store",
-        str(folder / "results"),
-    ]
+    command = [sys.executable, "-m", "harness", "bench", "--json"]
+    command += ["--store", str(folder / "results")]
     command += ["--spec", str(KERNELS), "--impl", str(planted), "--against", str(KERNELS)]
     command += ["--shape", "4096x4096", "--dtype", "bfloat16", "--op", ",".join(CAUSES | CONTROLS)]
     answer = json.loads(subprocess.run([*command, *flags], stdout=subprocess.PIPE).stdout)
@@ -50,17 +43,15 @@ def main(folder: Path, flags: list[str]) -> int:
     print("| Planted | Verdict | Time | Named | What changed |\n" + "|---" * 5 + "|")
     for op in CAUSES | CONTROLS:
         row = rows.setdefault(op, {"verdict": "same", "what_changed": "", "before_us": None})
-        is_named = row["verdict"] == "slower" and bool(
-            re.match(CAUSES.get(op, "$^"), row["what_changed"])
-        )
+        names_cause = op in CAUSES and bool(re.match(CAUSES[op], row["what_changed"]))
+        is_named = row["verdict"] == "slower" and names_cause
         named += is_named
         factor = f"{row['now_us'] / row['before_us']:.2f}x" if row["before_us"] else ""
-        answer = ("yes" if is_named else "no") if op in CAUSES else ""
-        print(f"| {op} | {row['verdict']} | {factor} | {answer} | {row['what_changed']} |")
+        cell = ("yes" if is_named else "no") if op in CAUSES else ""
+        print(f"| {op} | {row['verdict']} | {factor} | {cell} | {row['what_changed']} |")
     print(f"\n{named} of {len(CAUSES)} causes are named first.")
-    return int(
-        named < LEAST_NAMED or any(rows[op]["verdict"] != due for op, due in CONTROLS.items())
-    )
+    controls_hold = all(rows[op]["verdict"] == expected for op, expected in CONTROLS.items())
+    return int(named < LEAST_NAMED or not controls_hold)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The margin between correct algorithms that round otherwise, and faults of about the same size.
+"""The margin between correct algorithms that round differently, and faults of a similar size.
 
     python benchmarks/precision.py [--profile quick] [--only WORD]
 
@@ -34,7 +34,8 @@ def measure(spec: Spec, function: Callable[..., Any], dtype: str, settings: Sett
     """Return the cells of one row: how many cases got each verdict, and the largest error."""
     ratios, second_opinion = [0.0], values.second_opinion
 
-    def noted(*args: Any) -> Any:
+    def noting_ratio(*args: Any) -> Any:
+        """Stand in for the test that a result gets if it is outside its bound."""
         if (closeness := second_opinion(*args)) is not None:
             ratios.append(closeness.imprecise_ratio)
         return closeness
@@ -42,11 +43,9 @@ def measure(spec: Spec, function: Callable[..., Any], dtype: str, settings: Sett
     listed = selection.fixed_cases(settings, spec) + selection.gradient_cases(settings, spec)
     small = (case for case in listed if case.numel and spec.inputs.work(case) <= _MAX_WORK)
     cases = {case.replace(dtype=dtype) for case in small if not case.layouts}
-    under_test, counts = (
-        FunctionUnderTest(spec, function, adapter_for(detect())),
-        collections.Counter[str](),
-    )
-    with mock.patch.object(values, "second_opinion", noted):
+    under_test = FunctionUnderTest(spec, function, adapter_for(detect()))
+    counts = collections.Counter[str]()
+    with mock.patch.object(values, "second_opinion", noting_ratio):
         for case in sorted(cases, key=lambda case: case.id):
             if case.scenario in ("", "gradient"):
                 outcome = judge(under_test, case)

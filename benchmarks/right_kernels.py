@@ -49,6 +49,7 @@ _PEERS = {
 
 
 def check(label: str, settings: Settings) -> None:
+    """Judge the one op and implementation of `settings`, and print its failures and its counts."""
     began, plan = time.monotonic(), Plan(settings)
     (op,), (name,) = settings.op, plan.names_under_test
     seeds = (replace(settings, seed=seed) for seed in range(1, _SEEDS))
@@ -84,8 +85,8 @@ def main() -> None:
             if label in (given.only or [label]) and op in (given.op or OPS):
                 spec = (str(EXAMPLES / OPS[op]),)
                 settings = Settings((impl,), (op,), spec=spec, store=folder, profile=given.profile)
-                halves = label in ("flash", "cudnn")
-                check(label, replace(settings, dtype=("float16", "bfloat16") if halves else ()))
+                only_half = label in ("flash", "cudnn")
+                check(label, replace(settings, dtype=("float16", "bfloat16") if only_half else ()))
 
 
 if __name__ == "__main__":

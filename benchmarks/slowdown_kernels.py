@@ -43,7 +43,7 @@ tuned_kernel = triton.autotune([triton.Config({}, w, s) for w in _WARPS for s in
 
 
 @triton.jit
-def careful_kernel(x_ptr, out_ptr, m, n, BLOCK: tl.constexpr):
+def accumulator_kernel(x_ptr, out_ptr, m, n, BLOCK: tl.constexpr):
     offs, row = tl.arange(0, BLOCK), tl.program_id(0)
     x = tl.load(x_ptr + row * n + offs, offs < n, other=float("-inf")).to(ACCUMULATOR)
     exps = tl.exp(x - tl.max(x))
@@ -117,7 +117,7 @@ def lost_config(x: torch.Tensor) -> torch.Tensor:
 
 
 def double_precision(x: torch.Tensor) -> torch.Tensor:
-    return _softmax(x, careful_kernel)
+    return _softmax(x, accumulator_kernel)
 
 
 def widened_product(x: torch.Tensor) -> torch.Tensor:

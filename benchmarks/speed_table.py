@@ -32,7 +32,10 @@ def _limit(case: Case) -> float:
 
 
 def cases_of(run: Run) -> pd.DataFrame:
-    """Return a row for each timed case of `ops`, with its speedup over the fastest correct peer."""
+    """Return a row for each timed case of `ops`, with its speedup over the fastest correct peer.
+
+    Each `share` is a share of copy. A time with no stored speedup is not credible, and is left out.
+    """
     latencies = [record for record in run.records([]) if record.measure == Measure.LATENCY]
     table = pd.DataFrame(msgspec.to_builtins(latencies))
     trusted = table[(table["status"] == "pass") & table["speedup"].notna()]
@@ -71,9 +74,9 @@ def main() -> None:
         print(f"| {titles.replace('|', ' | ')} |\n{'|---' * 9}|")
         for op, of_op in [*cases.groupby("op"), ("all", cases)]:
             print(_line(op, of_op))
-        short = cases[(cases["share_of_limit"] < 0.7) | (cases["over_peers"] < 0.97)]
-        if len(short):
-            figures = short[["share", "share_of_limit", "over_peers"]]
+        weakest = cases[(cases["share_of_limit"] < 0.7) | (cases["over_peers"] < 0.97)]
+        if len(weakest):
+            figures = weakest[["share", "share_of_limit", "over_peers"]]
             print("\nThe weakest:", figures.round(3).to_string())
 
 

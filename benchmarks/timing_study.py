@@ -40,7 +40,7 @@ Figures = dict[str, Any]
 
 
 class Slowed(TimedFunction):
-    """A function whose every batch also holds the stream, for `cycles` a call."""
+    """A function that is slowed by keeping the GPU busy for `cycles` more in each call."""
 
     cycles = 0.0
 
@@ -64,7 +64,10 @@ def ours_and_aten(ops: Any, case: Case) -> dict[str, TimedFunction]:
 
 
 def measure(ops: Any, case: Case, plant: bool) -> Figures:
-    """Time one case, and return its record's fields. With `plant`, our op is made 5% slower."""
+    """Time one case, and return its record's fields. With `plant`, our op is made 5% slower.
+
+    `tight` says whether both times are known to within 1%.
+    """
     functions, clock = ours_and_aten(ops, case), clock_for(GPU)
     if plant:
         ours = functions[""]
@@ -89,15 +92,18 @@ def record_of(case: Case, figures: Figures) -> Record:
 
 
 def nightly_verdicts(ops: Any, baseline: dict[str, Figures], plant: bool) -> Iterator[Figures]:
-    """Compare each case with the baseline as a nightly run does, timing each suspect twice."""
+    """Compare each case with the baseline as a nightly run does, timing it again if it changed.
+
+    In each row, `once` is the verdict after the first timing, and `verdict` is the final one.
+    """
     for name, before in baseline.items():
         case = CASES[name]
         now = measure(ops, case, plant)
-        change_to = Baseline(record_of(case, before), Machine()).change
-        change = change_to(record_of(case, now), Machine())
+        change_from_baseline = Baseline(record_of(case, before), Machine()).change
+        change = change_from_baseline(record_of(case, now), Machine())
         once = verdict = judge_change(change, None, len(CASES), 0)[0]
         if once in TIME_CHANGED:
-            again = change_to(record_of(case, measure(ops, case, plant)), Machine())
+            again = change_from_baseline(record_of(case, measure(ops, case, plant)), Machine())
             verdict = judge_change(change, again, len(CASES), 0)[0]
         factor = now["time_us"] / before["time_us"]
         yield {"case": name, "once": once, "verdict": verdict, "factor": factor}
@@ -115,6 +121,7 @@ def profiler_times(ops: Any) -> dict[str, float]:
             GPU.hold(1)
     kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
     kernels.sort(key=lambda event: event.time_range.start)
+    # Each `GPU.hold` is a `spin_kernel`, and a case's launches lie between a pair of them.
     holds = [index for index, event in enumerate(kernels) if "spin_kernel" in event.name]
     return {
         name: statistics.median(event.device_time for event in kernels[first + 1 : last])

@@ -1,4 +1,4 @@
-"""`ops` on shapes drawn at random from the families that its table serves worst.
+"""`ops` on shapes drawn at random from the families that its tuning table serves worst.
 
     python benchmarks/unseen_shapes.py held-out             # time them, on an idle GPU
     python benchmarks/unseen_shapes.py tuning --cases FILE  # write them for `harness tune --cases`
@@ -34,10 +34,12 @@ class Drawn(NamedTuple):
 
 
 def _between(draw: random.Random, low: float, high: float) -> int:
+    """Draw an integer whose logarithm is uniform."""
     return round(math.exp(draw.uniform(math.log(low), math.log(high))))
 
 
 def _filled(elements: int, length: int, inner: int) -> Shape:
+    """Return the shape whose first dim brings it to about `elements`."""
     return max(1, elements // (length * inner)), length, inner
 
 
@@ -91,8 +93,8 @@ def measure(ops: Any, case: Drawn, with_peer: bool) -> dict[str, float]:
     call, x = functools.partial(getattr(ops, case.op), *arguments), arguments[0]
     tolerance = 2e-2 if x.itemsize == 2 else 1e-4
     torch.testing.assert_close(call(), _reference(*arguments), rtol=tolerance, atol=tolerance)
-    passes, us = 2 if case.op == FORWARD else 3, time_us(call)
-    figures = {"us": us, "share": passes / 2 * time_us(x.clone) / us}
+    tensors_moved, us = 2 if case.op == FORWARD else 3, time_us(call)
+    figures = {"us": us, "share": tensors_moved / 2 * time_us(x.clone) / us}
     if with_peer:
         torch._dynamo.reset()
         aten = torch.log_softmax if case.op == FORWARD else torch._log_softmax_backward_data
@@ -130,8 +132,8 @@ def main() -> None:
         print(*case[1:], *(f"{name}={value:.3f}" for name, value in figures.items()), flush=True)
     print("\n| Family | Op | Share of copy | Worst |\n|---|---|---|---|")
     for family, op in dict.fromkeys(case[:2] for case in cases):
-        own = [share for case, share in shares.items() if case[:2] == (family, op)]
-        print(f"| {family} | {op} | {statistics.geometric_mean(own):.0%} | {min(own):.0%} |")
+        group = [share for case, share in shares.items() if case[:2] == (family, op)]
+        print(f"| {family} | {op} | {statistics.geometric_mean(group):.0%} | {min(group):.0%} |")
     every = shares.values()
     print(f"| all | | {statistics.geometric_mean(every):.0%} | {min(every):.0%} |")
 

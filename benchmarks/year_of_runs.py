@@ -1,7 +1,7 @@
 """How long the reports take on a year of nightly runs: the figures of docs/reference/validation.md.
 
 Run `python benchmarks/year_of_runs.py FOLDER`. The store that it fills is made up: the reference
-run's records with noise, and a few steps.
+run's records with noise, and two lasting changes of speed.
 """
 
 import json
