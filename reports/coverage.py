@@ -16,7 +16,7 @@ from .grid import DTYPES, anchor
 from .groups import abbreviated_list
 from .matrix import MIN_CASES, State, Tally, dtype_order
 from .page import MAX_ROWS, Section
-from .tables import Side
+from .tables import FAILING, Side
 from .verdict import counted
 
 _UNCHECKED = ("not_checked", "error", "unsupported")
@@ -109,11 +109,14 @@ def _totals(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
     counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     safe = safe_ops(side, tallies)
     safe_keys = set(zip(safe["impl"], safe["op"], strict=True))
+    # The tallies are of accuracy alone, but an op may also fail when it is timed or compiled.
+    failures = side.table[side.table["status"].isin(FAILING)]
+    failing_keys = set(zip(failures["impl"], failures["op"], strict=True))
     for (impl, op), op_tallies in _by_op(tallies):
         judged = [tally for tally in op_tallies if tally.state is not State.NO_VERDICT]
         if not judged:
             column = "ops_not_checked"
-        elif any(tally.failed for tally in op_tallies):
+        elif (impl, op) in failing_keys:
             column = "failing"
         elif all(tally.fell_back == tally.passed for tally in judged):
             column = "only_fall_back"
