@@ -49,13 +49,18 @@ class Elements:
         """
         return self.row % 2 == 0
 
+    @functools.cached_property
+    def _folded_index(self) -> torch.Tensor:
+        """Return 31 bits of each index as int32, which wraps round and is faster to hash."""
+        return ((self.index + (self.index >> 31) * 0x632BE5AB) & 0x7FFFFFFF).int()
+
     def bits(self, stream: int = 0) -> torch.Tensor:
         """Return 31 hashed bits for each element. Each `stream` gives independent bits."""
         key = ((self.seed * 16 + stream + 1) * 0x9E3779B1) & 0x7FFFFFFF
-        word = (self.index + key + (self.index >> 31) * 0x632BE5AB) & 0x7FFFFFFF
+        word = (self._folded_index + key).bitwise_and_(0x7FFFFFFF)
         for factor in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B5):
             word.bitwise_xor_(word >> 15).mul_(factor).bitwise_and_(0x7FFFFFFF)
-        return word.bitwise_xor_(word >> 16)
+        return word.bitwise_xor_(word >> 16).long()
 
     def normal(self) -> torch.Tensor:
         """Return roughly normal values within +-3 that use every bit of the mantissa."""

@@ -24,6 +24,58 @@ def install() -> None:
     _cache_derived_types()
     _cache_promotions()
     _cache_signatures()
+    _cache_broadcasts()
+    _shorten_builtin_calls()
+    _compare_dtypes_by_name_first()
+
+
+def _shorten_builtin_calls() -> None:
+    """Call each function of `tl` through one wrapper, where Triton has two and copies keywords."""
+    requires_semantic = tl.core.builtin(lambda: None).__code__
+
+    def patch_builtin(owner: Any, name: str, builtin: Any, builder: Any, *_: Any) -> None:
+        function = builtin.__wrapped__ if builtin.__code__ is requires_semantic else builtin
+        semantic = getattr(interpreter, "interpreter_semantic", None) or TritonSemantic(builder)
+
+        def interpreted(*args: Any, _semantic: Any = None, **kwargs: Any) -> Any:
+            return function(*args, _semantic=semantic, **kwargs)
+
+        setattr(owner, name, interpreted)
+
+    patch(interpreter, "_patch_attr", patch_builtin, "obj", "name", "member", "builder")
+
+
+def _compare_dtypes_by_name_first() -> None:
+    """Compare two plain dtypes without first searching one for a nested `tl.constexpr`."""
+
+    def is_equal(self: Any, other: Any) -> Any:
+        return self.name == other.name if type(other) is tl.dtype else compare(self, other)
+
+    compare = patch(tl.dtype, "__eq__", is_equal, "other")
+
+
+def _cache_broadcasts() -> None:
+    """Work out once for each pair of block types of one rank what they broadcast to."""
+    result_types: dict[Any, tuple[list[int], Any, Any]] = {}
+
+    def broadcast(self: Any, lhs: Any, rhs: Any) -> tuple[Any, Any]:
+        left, right = getattr(lhs.type, "_key", None), getattr(rhs.type, "_key", None)
+        if not (left and right and len(left) == len(right)):
+            return checked(self, lhs, rhs)
+        if left[1:] == right[1:]:
+            return lhs, rhs
+        if (left, right) not in result_types:
+            lhs, rhs = checked(self, lhs, rhs)
+            result_types[left, right] = list(lhs.type._key[1:]), lhs.type, rhs.type
+            return lhs, rhs
+        shape, left_type, right_type = result_types[left, right]
+        if left != left_type._key:
+            lhs = tl.tensor(self.builder.create_broadcast(lhs.handle, shape), left_type)
+        if right != right_type._key:
+            rhs = tl.tensor(self.builder.create_broadcast(rhs.handle, shape), right_type)
+        return lhs, rhs
+
+    checked = patch(TritonSemantic, "broadcast_impl_value", broadcast, "lhs", "rhs")
 
 
 def _cache_signatures() -> None:
@@ -96,8 +148,7 @@ def _cache_promotions() -> None:
             return lhs, rhs
         left_dtype, right_dtype = promoted[key]
         lhs, rhs = converted(self, lhs, left_dtype), converted(self, rhs, right_dtype)
-        left, right = (getattr(operand.type, "_key", None) for operand in (lhs, rhs))
-        if left and right and left[1:] == right[1:]:
+        if type(lhs.type) is type(rhs.type) is tl.dtype:  # two scalars
             return lhs, rhs
         return self.broadcast_impl_value(lhs, rhs)
 
@@ -107,7 +158,7 @@ def _cache_promotions() -> None:
 def _cache_types() -> None:
     """Build each block type and tensor type once, and copy its attributes after that."""
     blocks: dict[Any, dict[str, Any]] = {}
-    tensors: dict[Any, dict[str, Any]] = {}
+    tensors: dict[Any, tuple[Any, Any]] = {}
     numpy_types: dict[str, Any] = {}
 
     def block_type(self: Any, element_ty: Any, shape: Any) -> None:
@@ -124,8 +175,10 @@ def _cache_types() -> None:
             return new_tensor(self, handle, type)
         if key not in tensors:
             new_tensor(self, None, type)
-            tensors[key] = dict(vars(self))
-        return vars(self).update(tensors[key], handle=handle, type=type, dtype=type.scalar)
+            tensors[key] = self.shape, self.numel
+        self.shape, self.numel = tensors[key]
+        self.handle, self.type, self.dtype = handle, type, type.scalar
+        return None
 
     def numpy_type(dtype: Any) -> Any:
         if dtype.name not in numpy_types:

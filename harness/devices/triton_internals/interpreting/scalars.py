@@ -1,5 +1,6 @@
 """A launch's scalar arguments, with the types that the compiler gives them."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,13 +33,20 @@ def _long_dtype_name(short: str) -> str:
 
 def annotated(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return, as scalars, the numbers whose parameter names a type, as `eps: tl.float64` does."""
+    return {
+        name: scalar(arguments[name], dtype)
+        for name, dtype in _annotated_dtypes(function).items()
+        if isinstance(arguments.get(name), int | float)
+    }
+
+
+@functools.lru_cache(1024)
+def _annotated_dtypes(function: Callable[..., Any]) -> dict[str, Any]:
     types = {name: jit._normalize_ty(given) for name, given in function.__annotations__.items()}
     return {
-        name: scalar(
-            value, tl.int1 if types[name] == "u1" else tl.dtype(_long_dtype_name(types[name]))
-        )
-        for name, value in arguments.items()
-        if isinstance(value, int | float) and types.get(name) in _ANNOTATED
+        name: tl.int1 if short == "u1" else tl.dtype(_long_dtype_name(short))
+        for name, short in types.items()
+        if short in _ANNOTATED
     }
 
 
@@ -52,6 +60,8 @@ def install() -> None:
     def typed(value: Any) -> Any:
         if isinstance(value, bool | float):
             return scalar(value, tl.int1 if isinstance(value, bool) else tl.float32)
+        if type(value) is int and abs(value) < 2**31:  # most are, so skip `convert`
+            return scalar(value, tl.int32)
         if isinstance(value, int) and 2**31 <= value < 2**32:
             return scalar(value, convert(value).dtype)
         return convert(value)
