@@ -31,7 +31,7 @@ from typing import Any
 import msgspec
 from library_mutations import KINDS, Mutation, mutations_of
 
-from harness.devices.triton_internals.interpreting.kernel_trace import KernelTrace, source_of
+from harness.devices.triton_internals.interpreting.kernel_trace import KernelTrace, syntax_tree_of
 from harness.devices.triton_internals.interpreting.overrides import Overrides
 from harness.frontends.loading import load_specs
 from harness.judging.oracles.oracle import Tolerance
@@ -87,7 +87,7 @@ class Libraries:
             member
             for member in members
             if isinstance(member, sys.modules["triton"].JITFunction)
-            and (member.fn.__module__, source_of(member.fn).lineno) == (module, line)
+            and (member.fn.__module__, syntax_tree_of(member.fn).lineno) == (module, line)
         )
         original = kernel.fn
         path = Path(tempfile.mkdtemp(dir=self._folder.name), Path(inspect.getfile(original)).name)
@@ -105,7 +105,7 @@ class Libraries:
 
         def install(function: Callable[..., Any]) -> None:
             type(kernel).__init__(kernel, function, **kernel.rewriter.kwargs)
-            source.source_of.cache_clear()
+            source.bundle_of.cache_clear()
 
         try:
             install(mutant)
@@ -147,7 +147,7 @@ def plant(libraries: Libraries, op: str, sizes: Sequence[dict[str, int]]) -> Ite
     trace, variables = _variable_types(lambda: libraries.judge(with_gradients[0]))
     by_kind = collections.defaultdict(list)
     for function in trace.functions:
-        file, tree = inspect.getfile(function), source_of(function)
+        file, tree = inspect.getfile(function), syntax_tree_of(function)
         lines_run = {step.line.line for step in trace.operations if step.line.file == file}
         is_top_level, is_tiny = "." not in function.__qualname__, ast.unparse(tree).count("\n") <= 2
         for mutation in mutations_of(tree, lines_run, variables[tree.name], rng):

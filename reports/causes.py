@@ -41,6 +41,7 @@ def _is_refusal(fault: Mapping[str, Any]) -> bool:
 def _fault_rows(side: Side) -> Iterator[dict[str, Any]]:
     """Yield a row for each fault of each failing record."""
     names = ["vendor", "run", "measure", "op", "dtype", "case_id", "status", "evidence", "kernel"]
+    names += ["gates", "earlier_version"]
     failing = side.table.loc[side.table["status"].isin(FAILING), [*names, "record"]]
     for row in failing.to_dict("records"):
         for fault in row["record"].get("faults", ()):
@@ -101,7 +102,7 @@ def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> 
         "launch": row["kernel"] or example.get("launch", ""),
         "class": row["fault"]["class"],
         "severity": example.get("severity"),
-        "gates": any(member["status"] == "fault" for member in rows),
+        "gates": any(map(_gates, rows)),
         "cases": len({member["case_id"] for member in rows}),
         "evidence": row["evidence"],
         "call": call,
@@ -109,6 +110,14 @@ def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> 
         "due": example.get("due", ""),
         "repro": repro,
     }
+
+
+def _gates(row: Mapping[str, Any]) -> bool:
+    """Return whether a case fails the comparison, given the `fail-on` of the target's run.
+
+    A fault of an earlier version of the code counts until the case is checked again.
+    """
+    return bool(row["gates"] or (row["earlier_version"] and row["status"] == "fault"))
 
 
 def _closest_finding(row: Mapping[str, Any], source: Source) -> Mapping[str, Any] | None:

@@ -6,7 +6,6 @@ A command's module is imported only when it runs, since some need torch and othe
 import contextlib
 import importlib
 import os
-import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +13,7 @@ import typer
 
 from ..model.errors import HarnessError, root_cause
 from .streams import only_json_on_stdout, print_json
+from .terminal import say_on_stderr
 
 _INTERRUPTED = "interrupted; what was recorded is kept; {} goes on"
 
@@ -57,7 +57,7 @@ def _run(target: str, as_json: bool, flags: dict[str, Any]) -> int:
 
 def report_error(message: str, as_json: bool, **details: Any) -> int:
     """Print why the command could not do its job, and return the exit status for that."""
-    print(f"harness: {message}", file=sys.stderr)
+    say_on_stderr([f"harness: {message}"])
     if as_json:
         print_json({"error": message, **details, "exit_status": 2})
     return 2

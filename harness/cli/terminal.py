@@ -39,7 +39,7 @@ def say_on_stderr(lines: Sequence[str], stderr: TextIO | None = None) -> None:
 def warn(warnings: Iterable[str]) -> None:
     """Print each distinct warning on standard error."""
     for warning in dict.fromkeys(warnings):
-        print(f"harness: warning: {warning}", file=sys.stderr)
+        say_on_stderr([f"harness: warning: {warning}"])
 
 
 def show_table(

@@ -170,7 +170,7 @@ KINDS: dict[str, tuple[FaultClass, str]] = {
 
 # A fault of these kinds quotes an error message, and not a numerical error. `Fault.pattern`, which
 # is that message without its numbers, tells one cause from another.
-KINDS_WITH_ERROR = (Kind.RAISED, Kind.LAUNCH_LIMIT, Kind.COMPILE_ERROR)
+KINDS_WITH_ERROR_MESSAGE = (Kind.RAISED, Kind.LAUNCH_LIMIT, Kind.COMPILE_ERROR)
 IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")  # as values of `Fault.exception`
 GRADIENT_OF = "the gradient of "  # followed by an input's name, this names a backward pass's result
 RACE_HINT = "a program reads what another writes in the same launch, with no atomic between them"
@@ -364,7 +364,7 @@ def outcome_of(faults: Iterable[Fault], **fields: Any) -> Outcome:
 
 def failed(kind: str, actual: str, expected: str = "", **fields: Any) -> Outcome:
     """Return the outcome of a case that has one fault. `fields` are further fields of `Fault`."""
-    if kind in KINDS_WITH_ERROR:
+    if kind in KINDS_WITH_ERROR_MESSAGE:
         fields["pattern"] = foreign_messages.pattern_of(actual)
     return Outcome(Status.FAULT, (Fault(Kind(kind), actual, expected, **fields),))
 

@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-import yaml
 
 from ..model.errors import HarnessError
 from ..model.grade import Format, ProblemSource
 from .dependencies import files_under
-from .textfiles import read_text
+from .textfiles import parse_yaml, read_text
 
 _MAX_BYTES = 64 * 2**20
 _TASK_FILES = ("task.yml", "task.yaml")
@@ -240,10 +239,12 @@ def _workload_lines(file: Path, name: str) -> Iterator[tuple[str, Any]]:
 
 def _read_task(file: Path) -> ProblemSource:
     """Read a GPU MODE task.yml, with its reference and its helper modules."""
+    text = text_of(file)
     try:
-        task = validated(yaml.safe_load(text_of(file)), _Task, file)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:  # ValueError: a bad date
-        raise HarnessError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+        fields = parse_yaml(text)
+    except HarnessError as error:
+        raise HarnessError(f"{file} is not valid YAML: {error}") from None
+    task = validated(fields, _Task, file)
     if task.multi_gpu:
         raise HarnessError(f"{file}: the task needs several GPUs, and only one is supported")
     sources = {name: file.with_name(name) for name in ("task.py", "utils.py", "reference.py")}

@@ -1,7 +1,9 @@
 """Reading a user's text file, however it was saved."""
 
 from pathlib import Path
+from typing import Any
 
+import yaml
 from bs4 import UnicodeDammit
 
 from ..model.errors import HarnessError
@@ -22,3 +24,11 @@ def read_text(path: Path, max_bytes: int) -> str:
     if "\0" in text:
         raise HarnessError("it is not a text file; save it as UTF-8 text")
     return text
+
+
+def parse_yaml(text: str) -> Any:
+    """Return what a YAML text holds, or raise a HarnessError with the cause on one line."""
+    try:
+        return yaml.safe_load(text)
+    except Exception as error:  # an impossible date or a misplaced tag gives no YAMLError
+        raise HarnessError(" ".join(str(error).split())) from error

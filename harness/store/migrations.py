@@ -16,7 +16,7 @@ is a fault's `actual` and a finding's `came`.
 import re
 from typing import Any
 
-from ..model.faults import KINDS_WITH_ERROR, Fault, Kind, Obstacle, Status
+from ..model.faults import KINDS_WITH_ERROR_MESSAGE, Fault, Kind, Obstacle, Status
 from ..model.foreign_messages import pattern_of
 from ..model.record import Record
 
@@ -37,7 +37,7 @@ _REASONS_BEFORE_3 = {
 def upgrade_header(header: dict[str, Any]) -> dict[str, Any]:
     """Bring the contents of a `run.json` to the present format, in place, and return them."""
     for finding in header.get("findings", ()):
-        if finding["kind"] in KINDS_WITH_ERROR and "pattern" not in finding:
+        if finding["kind"] in KINDS_WITH_ERROR_MESSAGE and "pattern" not in finding:
             finding["came"], fields = _split_error(finding["kind"], finding.get("came", ""))
             finding.update(fields)
         for place in finding.get("where", ()):
@@ -69,7 +69,7 @@ def _with_error_fields(record: Record) -> Record:
     """Return the record with `pattern`, `exception` and `launch` added to faults that lack them."""
 
     def upgraded(fault: Fault) -> Fault:
-        if fault.kind not in KINDS_WITH_ERROR or isinstance(fault.pattern, str):
+        if fault.kind not in KINDS_WITH_ERROR_MESSAGE or isinstance(fault.pattern, str):
             return fault
         message, fields = _split_error(fault.kind, fault.actual)
         return fault.replace(actual=message, **fields)

@@ -83,3 +83,9 @@ def test_another_runs_cases_are_replayed(project):
     ids = [{record["case_id"] for record in records_of(answer)} for answer in (first, again)]
     assert ids[0] == ids[1]
     assert any("/seed" in case_id for case_id in ids[0])
+
+
+def test_an_error_prints_no_control_code_of_the_users(project):
+    done = project.run("check", "--impl", "missing\x1b[2J.py")
+    assert done.returncode == 2
+    assert "missing?[2J.py" in done.stderr

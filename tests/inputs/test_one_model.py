@@ -1,6 +1,7 @@
 """One generator and one shrinker serve an op from each front end."""
 
 import functools
+import importlib
 
 import pytest
 import torch
@@ -79,3 +80,13 @@ def test_a_bug_of_ours_is_not_taken_for_a_refusal_by_aten(monkeypatch):
     monkeypatch.setattr("harness.frontends.aten.values._pool", lambda *args: torch.ones(2).view(3))
     with pytest.raises(HarnessBugError):
         aten.works(case)
+
+
+def test_the_numbers_in_a_users_modules_do_not_change_the_drawn_cases(project, monkeypatch):
+    inputs = inputs_of("named sizes")
+    before = drawn_cases(inputs, 40, 2**16, ["float32"], 0)
+    (project.folder / "users_numbers.py").write_text(f"NUMBERS = {list(range(101, 999, 7))}")
+    monkeypatch.syspath_prepend(project.folder)
+    importlib.import_module("users_numbers")
+    assert drawn_cases(inputs, 40, 2**16, ["float32"], 0) == before
+    assert not (project.folder / ".hypothesis").exists()

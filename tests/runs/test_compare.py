@@ -12,6 +12,7 @@ from harness.model.case import Case
 from harness.model.faults import Outcome, failed
 from harness.model.header import FORMAT, Version
 from harness.model.record import Record
+from harness.model.settings import Settings
 from harness.project.implementations import resolve, source_hash
 from harness.runs.results.sides import side_named
 from harness.store.folder import REFERENCE_RUNS, Run, RunWriter, new_run
@@ -24,9 +25,17 @@ TODAYS = source_hash(ROOT / "ops")
 
 
 def store_run(
-    project, vendor, outcomes, impl="ops", evidence="measured", time_us=10.0, done=True, version=""
+    project,
+    vendor,
+    outcomes,
+    impl="ops",
+    evidence="measured",
+    time_us=10.0,
+    done=True,
+    version="",
+    **header,
 ):
-    header = {
+    header |= {
         "evidence": evidence,
         "device": "mock",
         "implementations": {impl: Version(source_hash=version or TODAYS)},
@@ -56,6 +65,16 @@ def store_run(
     if done:
         writer.finish()
     return writer.run
+
+
+@pytest.mark.parametrize(("fail_on", "status"), [(("value",), 0), (("value", "contract"), 1)])
+def test_a_break_counts_if_its_class_is_in_fail_on(project, fail_on, status):
+    store_run(project, "cuda", {1: PASS, 2: PASS})
+    outcomes = {1: PASS, 2: failed("wrong_layout", "other strides")}
+    store_run(project, "ascend", outcomes, settings=Settings(fail_on=fail_on))
+    answer = project.json(*SIDES)
+    assert answer["exit_status"] == status
+    assert [cause["kind"] for cause in answer["causes"]] == ["wrong_layout"]
 
 
 def test_only_a_case_that_breaks_on_the_target_exits_1(project):

@@ -11,7 +11,7 @@ from harness.model.case import Case
 from harness.model.errors import HarnessError
 from harness.model.faults import Outcome, Status, failed
 from harness.model.record import Record
-from harness.runs.planning.known_failures import entries_of
+from harness.runs.planning.known_failures import entries_of, read
 
 QUICK = ("--profile", "quick", "--op", "log_softmax", "--dtype", "float32")
 FAULTY = KERNELS / "faulty_torch.py"
@@ -87,3 +87,10 @@ def test_the_users_ops_folder_is_not_ours(project, init):
     answer = project.check("ops", *others, "--op", "prod", "--shape", "5", "--dtype", "int8")
     by_aten = {row["impl"]: bool(row["dispatches"]) for row in answer["accuracy"]}
     assert by_aten == {"ops": False, "./ops": True, "mine": True}
+
+
+@pytest.mark.parametrize("reason", ["2025-02-30", "!!bool x", "!!timestamp x", "[" * 2000])
+def test_known_failures_that_yaml_cannot_read_are_refused_by_name(tmp_path, reason):
+    (file := tmp_path / "known.yaml").write_text(f"- op: prod\n  reason: {reason}\n")
+    with pytest.raises(HarnessError, match=r"known\.yaml is no list of known failures"):
+        read(file)

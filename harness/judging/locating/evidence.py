@@ -17,7 +17,7 @@ from ...devices.triton_internals.interpreting.kernel_trace import (
     KernelTrace,
     Line,
     TracedLaunch,
-    source_of,
+    syntax_tree_of,
 )
 from .accesses import Access, accesses_in
 from .dependencies import lanes_behind
@@ -81,7 +81,7 @@ class TraceEvidence:
         return [
             (function.__code__.co_filename, node)
             for function in self.trace.functions
-            for node in ast.walk(source_of(function))
+            for node in ast.walk(syntax_tree_of(function))
             if isinstance(node, ast.For | ast.While)
         ]
 

@@ -18,7 +18,7 @@ from ...devices.triton_internals.interpreting.kernel_trace import (
     Line,
     TracedLaunch,
     is_users,
-    source_of,
+    syntax_tree_of,
 )
 from ...devices.triton_internals.interpreting.overrides import Overrides
 from ...devices.vendors.limits import Limit
@@ -76,7 +76,9 @@ def _largest_fitting(rerun: Rerun, launch: TracedLaunch, limit: Limit, deadline:
 def _refused_statement(error: CompilationError) -> BlamedLines:
     """Yield the statement that the compiler refuses, if it is known."""
     if error.function:
-        statements = [n for n in ast.walk(source_of(error.function)) if isinstance(n, ast.stmt)]
+        statements = [
+            n for n in ast.walk(syntax_tree_of(error.function)) if isinstance(n, ast.stmt)
+        ]
         code = error.function.__code__
         line = Line(code.co_filename, statements[error.statement].lineno, code.co_name)
         yield BlamedLine(line, "the compiler refuses this", is_certain=True)

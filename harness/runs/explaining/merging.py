@@ -17,7 +17,7 @@ from ...inputs.op_inputs import OpInputs
 from ...inputs.traits import Topic, explains, traits_of
 from ...judging.spec import Spec
 from ...model.case import Case
-from ...model.faults import KINDS_WITH_ERROR, Kind, Severity
+from ...model.faults import KINDS_WITH_ERROR_MESSAGE, Kind, Severity
 from ...model.header import Finding
 from .severity import worst_first
 
@@ -82,7 +82,7 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
     if new.kind is Kind.IMPRECISE:  # rounding may give a wrong value in another case
         is_rounding = bool(kept.precision) or kept.cause == Topic.MAGNITUDES
         return kept.kind is Kind.IMPRECISE or (kept.kind is Kind.WRONG_VALUE and is_rounding)
-    if kept.kind in KINDS_WITH_ERROR:
+    if kept.kind in KINDS_WITH_ERROR_MESSAGE:
         # These quote an error message, and `pattern` is that message without numbers and names.
         is_same_line = kept.where[:1] == new.where[:1] and bool(kept.where)
         return new.kind is kept.kind and (kept.pattern == new.pattern or is_same_line)

@@ -11,7 +11,7 @@ from ...model.errors import HarnessError
 from ...model.faults import JUDGED
 from ...model.record import Record
 from ...project.config import dtype_named
-from ...project.textfiles import read_text
+from ...project.textfiles import parse_yaml, read_text
 
 _MAX_BYTES = 4 * 2**20
 
@@ -19,11 +19,10 @@ _MAX_BYTES = 4 * 2**20
 def read(path: Path) -> list[dict[str, Any]]:
     """Return the file's entries. Each has `op`, `kind`, `reason`, and perhaps `dtype`."""
     try:
-        entries = yaml.safe_load(read_text(path, _MAX_BYTES)) or []
+        entries = parse_yaml(read_text(path, _MAX_BYTES)) or []
         return msgspec.convert(entries, list[dict[str, Any]])
-    except (HarnessError, yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
-        cause = " ".join(str(error).split())
-        raise HarnessError(f"{path} is no list of known failures: {cause}") from error
+    except (HarnessError, msgspec.ValidationError) as error:
+        raise HarnessError(f"{path} is no list of known failures: {error}") from error
 
 
 def entries_of(

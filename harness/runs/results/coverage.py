@@ -32,6 +32,7 @@ _ADVICE = {
 }
 _NEEDS_A_GPU = (Obstacle.NO_GPU, Obstacle.TOO_MANY_PROGRAMS)
 _EASED_BY_SMALLER_SIZES = (Obstacle.BUDGET, Obstacle.MEMORY)
+_EASED_BY_THE_SPEC = (Obstacle.NO_SINGLE_ANSWER, Obstacle.HARNESS)
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ def _advice_for(obstacle: Obstacle | None, record: Record) -> str:
     """Return what the user can do to get past an obstacle in this record's op, or ""."""
     if obstacle in _NEEDS_A_GPU:
         return "Check it on a GPU"
+    if obstacle in _EASED_BY_THE_SPEC and not _has_users_spec(record):
+        return "Choose other cases with --shape or --dtype"
     advice = _ADVICE.get(obstacle, "") if obstacle else ""
     if obstacle in _EASED_BY_SMALLER_SIZES and (settings := _settings_that_limit_sizes(record)):
         return f"{advice}, or limit the sizes with {settings}"
@@ -92,11 +95,15 @@ def _settings_that_limit_sizes(record: Record) -> str:
 
     `sizes=` is an argument of the user's spec, and `supports` describes the user's implementation.
     """
-    # A spec of the user's may take a built-in op's name. Its cases then have named sizes.
-    is_built_in = record.op in BUILT_IN_OPS and not (record.case or {}).get("names")
-    if not (is_built_in or record.op.startswith(ATEN)):
+    if _has_users_spec(record):
         return "`sizes=` or `supports`"
     return "" if record.impl == DEFAULT_IMPL else "`supports`"
+
+
+def _has_users_spec(record: Record) -> bool:
+    # A spec of the user's may take a built-in op's name. Its cases then have named sizes.
+    is_built_in = record.op in BUILT_IN_OPS and not (record.case or {}).get("names")
+    return not (is_built_in or record.op.startswith(ATEN))
 
 
 def _missed_groups(records: Sequence[Record]) -> Iterator[tuple[Group, list[Record]]]:

@@ -281,6 +281,7 @@ class ScriptWriter:
             "vendor": self._setup.vendor,
             "emulate": self._setup.emulate,
             "bound_scale": tolerance.scale,
+            "threads": self._setup.threads,
             "timeout_s": min(request.timeout_s, LONGEST_TIMEOUT_S),
             "tries": TRIES,
             "tries_s": TRIES_S,

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from front_end import serve, source_of, to_ir
+from front_end import compiler_input_for, serve, to_ir
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import make_backend
@@ -31,7 +31,7 @@ def _to_linalg(launch: dict[str, Any]) -> str:
     options, context = backend.parse_options({}), ir.context()
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options)
-    module = to_ir(source := source_of(launch), target, backend, options, context)
+    module = to_ir(source := compiler_input_for(launch), target, backend, options, context)
     metadata = {"hash": source.hash(), **options.__dict__}
     linalg = stages["ttadapter"](stages["ttir"](module, metadata), metadata)
     return re.sub(r',? ?mix_mode = "\w+"', "", str(linalg)).replace("{, ", "{")

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction, mangle_type
 
 from .launch import Launch
-from .source import source_of
+from .source import bundle_of
 
 
 def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def describe(
             depend on that, so leaving it out lets more launches share one answer.
     """
     functions = [value for value in values.values() if isinstance(value, JITFunction)]
-    name, bundle = source_of(kernel, *functions)  # one module with all that the kernel uses
+    name, bundle = bundle_of(kernel, *functions)  # one module with all that the kernel uses
     signature, constants, divisible = [], [], []
     for parameter in kernel.params:
         value = values[parameter.name]

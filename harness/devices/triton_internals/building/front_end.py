@@ -50,7 +50,7 @@ def _lists_to_tuples(arg_type: Any) -> Any:
     return arg_type if isinstance(arg_type, str) else tuple(map(_lists_to_tuples, arg_type))
 
 
-def source_of(launch: dict[str, Any]) -> ASTSource:
+def compiler_input_for(launch: dict[str, Any]) -> ASTSource:
     """Return the input of Triton's compiler for the fields of a `Launch`."""
     scope = _load(launch["source"])
     kernel, types = scope[launch["kernel"]], dict(launch["signature"])
@@ -184,7 +184,7 @@ def _refusal(launch: dict[str, Any]) -> dict[str, Any]:
     try:
         target = GPUTarget(*launch["target"])
         backend, options = _backend_of(target, launch["warps"])
-        source = source_of(launch)
+        source = compiler_input_for(launch)
     except Exception as error:
         return {"unasked": cause_of(error)}
     try:

@@ -147,7 +147,7 @@ class Bundle:
 
 
 @functools.cache
-def source_of(kernel: JITFunction, *functions: JITFunction) -> tuple[str, Bundle]:
+def bundle_of(kernel: JITFunction, *functions: JITFunction) -> tuple[str, Bundle]:
     """Return the kernel's name and its bundle, with the `functions` that are its arguments."""
     bundle = Bundle()
     name = bundle.name_of(kernel, kernel.__name__)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import triton
 
-from .front_end import cause_of, source_of
+from .front_end import cause_of, compiler_input_for
 from .launch import Built, Launch
 
 # Bytes of shared memory that one program may have.
@@ -24,7 +24,7 @@ def build(launch: Launch) -> Built:
         options["num_stages"] = launch.stages
     try:
         target = triton.runtime.driver.active.get_current_target()
-        compiled = triton.compile(source_of(vars(launch)), target, options)
+        compiled = triton.compile(compiler_input_for(vars(launch)), target, options)
     except Exception as error:
         return Built(cause_of(error))
     if "cubin" in compiled.asm:

@@ -110,7 +110,7 @@ def users_lines(frame: FrameType | None) -> Iterator[Line]:
         frame = frame.f_back
 
 
-def source_of(function: Callable[..., Any]) -> ast.FunctionDef:
+def syntax_tree_of(function: Callable[..., Any]) -> ast.FunctionDef:
     """Return the syntax tree of `function`, with its file's line numbers and no decorators."""
     lines, first = inspect.getsourcelines(function)
     tree = ast.increment_lineno(ast.parse(textwrap.dedent("".join(lines))), first - 1)

@@ -25,7 +25,7 @@ from ...vendors import limits
 from ...vendors.facts import Vendor
 from ..building.describing import arguments_of, describe, grid_of
 from ..building.processes import FrontEnd
-from ..building.source import source_of
+from ..building.source import bundle_of
 from ..patching import patch
 from ..stand_in import CompiledKernel
 from . import scalars
@@ -189,7 +189,7 @@ class Launcher:
         if answer.error:
             name, statement = answer.statement or ("", 0)
             helpers = [value for value in arguments.values() if isinstance(value, JITFunction)]
-            function = source_of(kernel, *helpers)[1].function_named(name)
+            function = bundle_of(kernel, *helpers)[1].function_named(name)
             message = f"{answer.error} (in {kernel.__name__})"
             raise CompilationError(message, function, statement, answer.is_static_assert) from None
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.runtime.interpreter import ReduceOps, ScanOps
 
 from ..patching import patch
-from .kernel_trace import source_of
+from .kernel_trace import syntax_tree_of
 from .numerics import block_of
 
 
@@ -21,7 +21,7 @@ def _needs_scalars(operation: Any) -> bool:
 
 @functools.cache
 def _has_a_branch(function: Callable[..., Any]) -> bool:
-    return any(isinstance(node, ast.If | ast.IfExp) for node in ast.walk(source_of(function)))
+    return any(isinstance(node, ast.If | ast.IfExp) for node in ast.walk(syntax_tree_of(function)))
 
 
 def _combined(

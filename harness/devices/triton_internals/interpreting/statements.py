@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .kernel_trace import Line, source_of
+from .kernel_trace import Line, syntax_tree_of
 from .running_launch import RunningLaunch
 
 VALUE = "_harness_value"  # holds a condition's truth, a loop's values, or what is returned
@@ -143,7 +143,7 @@ class Source:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, definition = function, source_of(function)
+        self.function, definition = function, syntax_tree_of(function)
         self.body = [Statement(node, function, None) for node in definition.body]
         # A function with the same signature, which only hands its arguments on.
         definition.body = ast.parse("return _harness_run(locals())").body
