@@ -115,3 +115,15 @@ def test_a_constant_that_must_be_a_log_decay_is_one(log_decay):
     inputs = last_inputs(op_of(decayed_sums, randn(4, 16), log_decay))
     assert any(values.min() < 0 for values in inputs)
     assert all(values.max() <= 0 for values in inputs)
+
+
+@pytest.mark.parametrize(
+    ("reference", "example"),
+    [
+        (lambda x, c: (x[..., None] - c).abs().argmin(-1), (RAMP / 16 - 1, linspace(-1, 1, 8))),
+        (lambda x: x.median(-1).values, (randn(4, 15),)),
+    ],
+    ids=["codebook", "median"],
+)
+def test_a_size_varies_although_a_repeated_value_changes_no_result(reference, example):
+    assert len({values.shape[-1] for values in last_inputs(op_of(reference, *example))}) > 3

@@ -29,6 +29,9 @@ Axis = tuple[int, int | None]
 AxisSizes = Mapping[Axis, int]
 
 _MAX_CPU_ELEMENTS = 2**20  # a larger example is tried on the meta device first
+# A slice is overwritten with about these values, to see whether the reference reads it. NaN is not
+# used, since it would get through a mask that multiplies by 0.
+_FAR_VALUES = (101, -101)
 
 
 class ExampleResizer:
@@ -194,26 +197,34 @@ class ExampleResizer:
         if key not in self._is_read:
             expected = self._results_with(sizes)
             changed = (
-                self._run(self._with_slices_changed(sizes, axis, start, value))
-                for value in (101, -101)
+                self._run(_with_slices_changed(self._leaves_with(sizes), axis, start, value))
+                for value in _FAR_VALUES
             )
-            self._is_read[key] = not all(are_equal(expected, results) for results in changed)
+            is_read = not all(are_equal(expected, results) for results in changed)
+            self._is_read[key] = is_read or self._reads_last_slice_without_ties(sizes, axis)
         return self._is_read[key]
 
-    def _with_slices_changed(
-        self, sizes: AxisSizes, axis: Axis, start: int, value: int
-    ) -> list[Any]:
-        """Return the leaves at these sizes, with the slices from `start` on changed by `value`.
+    def _reads_last_slice_without_ties(self, sizes: AxisSizes, axis: Axis) -> bool:
+        """Return whether the last slice of a grown dim matters once no other slice equals it.
 
-        NaN is not used for this, since it would get through a mask that multiplies by 0.
+        A dim grows by repeating the example, and a median or an argmin does not change if one of
+        several equal values does. So here the added slices lie far out, on alternate sides.
         """
-        leaves, (index, dim) = self._leaves_with(sizes), axis
-        end = leaves[index].movedim(dim, 0)[start:]
-        if end.is_floating_point():
-            end.copy_(value * torch.linspace(0.5, 1, end.numel()).view(end.shape))
-        else:
-            end.copy_(~end if end.dtype == torch.bool else end + abs(value))
-        return leaves
+        (index, dim), length = axis, self._size_of(axis)
+        if sizes.get(axis, length) <= length or not self._leaves[index].is_floating_point():
+            return False
+
+        def untied() -> list[Any]:
+            leaves = self._leaves_with(sizes)
+            added = leaves[index].movedim(dim, 0)[length - 1 : -1]
+            for half, value in zip((added[::2], added[1::2]), _FAR_VALUES, strict=True):
+                _fill_with_ramp(half, value / 2)
+            return leaves
+
+        if isinstance(expected := self._run(untied()), Exception):
+            return False
+        changed = (self._run(_with_slices_changed(untied(), axis, -1, n)) for n in _FAR_VALUES)
+        return not all(are_equal(expected, results) for results in changed)
 
     def _results_with(self, sizes: AxisSizes) -> list[torch.Tensor] | Exception:
         """Return a summary of the reference's results at these sizes, or its exception. Cached."""
@@ -263,6 +274,22 @@ class ExampleResizer:
 
 def _merged(changes: Sequence[tuple[Sequence[Axis], int]]) -> dict[Axis, int]:
     return {axis: size for axes, size in changes for axis in axes}
+
+
+def _with_slices_changed(leaves: list[Any], axis: Axis, start: int, value: int) -> list[Any]:
+    """Overwrite a tensor's slices from `start` on with values near `value`. Return `leaves`."""
+    index, dim = axis
+    slices = leaves[index].movedim(dim, 0)[start:]
+    if slices.is_floating_point():
+        _fill_with_ramp(slices, value)
+    else:
+        slices.copy_(~slices if slices.dtype == torch.bool else slices + abs(value))
+    return leaves
+
+
+def _fill_with_ramp(tensor: torch.Tensor, end: float) -> None:
+    """Fill a tensor with distinct values from `end / 2` to `end`."""
+    tensor.copy_(end * torch.linspace(0.5, 1, tensor.numel()).view(tensor.shape))
 
 
 def _even_parts(domain: Domain, length: int, total: int) -> torch.Tensor:
