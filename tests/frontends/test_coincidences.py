@@ -127,3 +127,11 @@ def test_a_constant_that_must_be_a_log_decay_is_one(log_decay):
 )
 def test_a_size_varies_although_a_repeated_value_changes_no_result(reference, example):
     assert len({values.shape[-1] for values in last_inputs(op_of(reference, *example))}) > 3
+
+
+@pytest.mark.parametrize("mask", [ones(4, 8), RAMP % 2], ids=["ones", "mixed"])
+def test_integers_that_are_compared_with_zero_are_not_all_zero(mask):
+    op = op_of(lambda x, mask: x.masked_fill(mask == 0, 0), randn(4, 8), mask.long())
+    values = torch.cat([each.flatten() for each in last_inputs(op)])
+    assert set(values.tolist()) == {0, 1}
+    assert 0.3 < values.float().mean() < 0.7

@@ -88,8 +88,12 @@ class IntegerDomainFinder:
                 # With a sliding window, a length a little past the tensor's end still changes the
                 # result. No kernel need take such a length, so lengths stop at the size itself.
                 return self._set_lengths(replace(end, offset=min(end.offset, 0)))
-            if end.names or Use.EQUALITY_TEST in self._use:
+            if end.names:
                 return self._set_indices(end, 0)
+            if Use.EQUALITY_TEST in self._use:
+                # Values that equal nothing matter too, such as the 1s of a test `mask == 0`.
+                largest = 1 if self._stored is None else max(int(self._stored.max()), 1)
+                return self._set_indices(Dim((), max(end.evaluate({}), largest + 1)), 0)
         if self._use & LENGTH_USES and (capacity := self._size_that_is_masked(tensor)):
             return self._set_lengths(capacity)
         # A single number, a count of repeats and a label may each take the example's range.
@@ -190,8 +194,10 @@ class IntegerDomainFinder:
         negatives_in_example = (
             set() if self._stored is None else set(self._stored[self._stored < 0].tolist())
         )
+        is_only_compared = (self._use & ADDRESSING_USES) == Use.EQUALITY_TEST
         wraps = (
-            self._accepts_value(-end)
+            not is_only_compared
+            and self._accepts_value(-end)
             and self._give_same_results(-1, end - 1)
             and not (self._give_same_results(-1, 0) and self._accepts_value(-end - 1))
         )
