@@ -135,3 +135,17 @@ def test_integers_that_are_compared_with_zero_are_not_all_zero(mask):
     values = torch.cat([each.flatten() for each in last_inputs(op)])
     assert set(values.tolist()) == {0, 1}
     assert 0.3 < values.float().mean() < 0.7
+
+
+@pytest.mark.parametrize(
+    ("reference", "integers"),
+    [
+        (lambda x, counts: x.repeat_interleave(counts, 0), ones(4).long()),
+        (lambda x, weights: x @ weights.to(x.dtype), zeros(8, 6).char()),
+    ],
+    ids=["repeats", "weights"],
+)
+def test_integers_that_are_all_equal_in_the_example_differ_at_other_sizes(reference, integers):
+    inputs = last_inputs(op_of(reference, randn(4, 8), integers))
+    long = [values for values in inputs if len(values) > 1000]
+    assert long and all(len(values.unique()) > 1 for values in long)

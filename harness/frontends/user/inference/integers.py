@@ -5,6 +5,7 @@ description of its inputs). `Use` flags say what the reference does with the int
 are those of the user's example.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,7 @@ _IGNORED_INDEX_NAMES = ("ignore", "padding_idx")
 _MIN_PERMUTATION = 4  # fewer values may be a permutation by chance
 _MAX_TOP_K = 16  # rows of distinct indices up to this long are taken for a top-k choice
 _USUAL_TOP_K = (1, 2, 3, 8)
+_FEW_VALUES = 3  # the width of the range of integers that are all equal in the example
 
 
 class IntegerDomainFinder:
@@ -307,6 +309,22 @@ class IntegerDomainFinder:
 
     def _change(self, **changes: object) -> None:
         self._draft.change_tensor(self._name, **changes)
+
+
+def widen_constant_integers(draft: SignatureDraft) -> None:
+    """Give a few values to integers that would all be equal, because the example used `ones`."""
+    for tensor in draft.signature.tensors:
+        stored = draft.stored_values(tensor)
+        has_example_range = tensor.below and tensor.domain in (Domain.INTEGERS, Domain.NUMBERS)
+        if has_example_range and stored is not None and stored.numel() > 1 == len(stored.unique()):
+            value = int(stored.max())
+            low = value if value < _FEW_VALUES else value - _FEW_VALUES + 1
+            fills = (
+                {tensor.name: functools.partial(torch.full_like, fill_value=n)}
+                for n in (low, low + _FEW_VALUES - 1)
+            )
+            if all(draft.reference_accepts(changes=fill) for fill in fills):
+                draft.change_tensor(tensor.name, low=low, below=Dim((), low + _FEW_VALUES))
 
 
 def allow_empty_parts(draft: SignatureDraft) -> None:

@@ -29,6 +29,7 @@ from .integers import (
     keep_top_k_small,
     relate_lengths,
     tie_derived_values,
+    widen_constant_integers,
 )
 from .loops import loop_steps
 from .scalars import vary_scalars
@@ -59,6 +60,7 @@ def refine(definition: Definition, guess: Guess) -> tuple[Signature, dict[str, s
                 draft.placeholders.pop(tensor.name, None)
             else:
                 unexplained.append(tensor.name)
+    widen_constant_integers(draft)
     tie_derived_values(draft)
     allow_empty_parts(draft)
     relate_lengths(draft)
