@@ -149,3 +149,14 @@ def test_integers_that_are_all_equal_in_the_example_differ_at_other_sizes(refere
     inputs = last_inputs(op_of(reference, randn(4, 8), integers))
     long = [values for values in inputs if len(values) > 1000]
     assert long and all(len(values.unique()) > 1 for values in long)
+
+
+def scaled_by_group(x, group_size):
+    groups = x.reshape(-1, group_size)
+    return (groups / groups.abs().amax(-1, keepdim=True)).view_as(x)
+
+
+@pytest.mark.parametrize("rows", [4, 32])
+def test_a_row_holds_whole_groups_however_round_the_examples_row_count_is(rows):
+    op = op_of(scaled_by_group, randn(rows, 128), 32)
+    assert op.inputs.describe()["sizes"] == [["M: any", "N: a multiple of 32"]]

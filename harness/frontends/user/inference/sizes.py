@@ -7,6 +7,7 @@ takes that. Axes that must be equal form a group, and each group that may vary b
 
 import collections
 import itertools
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -63,6 +64,7 @@ def infer_sizes(
     ]
     for group in groups:
         group.step = 0 if group in partly_ignored else _step_of(resizer, group)
+    _raise_steps_hidden_by_products(resizer, groups)
     _find_multiples(resizer, groups)
     for group in groups:  # a size may be limited by another, as that of gather's index is
         larger = ((other.axes, 2 * max(other.value, group.value)) for other in groups if other.step)
@@ -143,12 +145,30 @@ def _groups_of_equal_axes(
     return [_AxisGroup(subset, value) for subset in (*subsets, remaining_axes) if subset]
 
 
-def _step_of(resizer: ExampleResizer, group: _AxisGroup) -> int:
-    """Return the smallest divisor of the group's size by which it may grow, or 0 if it may not."""
+def _step_of(resizer: ExampleResizer, group: _AxisGroup, *others: tuple[list[Axis], int]) -> int:
+    """Return the smallest divisor of the group's size by which it may grow, or 0 if it may not.
+
+    Each of `others` gives some other axes a new size meanwhile.
+    """
     for step in (step for step in range(1, group.value + 1) if group.value % step == 0):
-        if all(resizer.accepts((group.axes, group.value + count * step)) for count in (1, 2)):
+        if all(resizer.accepts((group.axes, group.value + n * step), *others) for n in (1, 2)):
             return step
     return 0
+
+
+def _raise_steps_hidden_by_products(resizer: ExampleResizer, groups: list[_AxisGroup]) -> None:
+    """Raise each step that was enough only because the example's other sizes are round numbers.
+
+    For example, `x.view(-1, 32)` takes 4 rows of any multiple of 8, but 5 rows need a multiple of
+    32. The innermost size gets the rule, since a kernel's groups lie within a row.
+    """
+    free = _free_groups(groups)
+    if len(free) < 2 or resizer.accepts(*((g.axes, g.value + g.step) for g in free)):
+        return
+    for group in sorted(free, key=lambda g: -max(dim or 0 for _, dim in g.axes)):
+        others = [(g.axes, g.value + 1) for g in free if g is not group and g.step == 1]
+        if others and resizer.accepts(*others):
+            group.step = math.lcm(group.step, _step_of(resizer, group, *others) or 1)
 
 
 def _find_multiples(resizer: ExampleResizer, groups: list[_AxisGroup]) -> None:
