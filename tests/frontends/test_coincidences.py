@@ -160,3 +160,9 @@ def scaled_by_group(x, group_size):
 def test_a_row_holds_whole_groups_however_round_the_examples_row_count_is(rows):
     op = op_of(scaled_by_group, randn(rows, 128), 32)
     assert op.inputs.describe()["sizes"] == [["M: any", "N: a multiple of 32"]]
+
+
+@pytest.mark.parametrize(("group_size", "values"), [(32, "32 or 16 or 8"), (6, "6 or 3 or 2")])
+def test_a_number_that_must_divide_a_size_gets_values_that_always_do(group_size, values):
+    op = op_of(scaled_by_group, randn(5, 192), group_size)
+    assert f"group_size={values})" in op.inputs.describe()["signatures"][0]

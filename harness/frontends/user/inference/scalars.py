@@ -5,6 +5,7 @@ a `Choice` is one with several values (`labels`), where None means the usual val
 """
 
 import dataclasses
+import math
 from typing import Any
 
 from ....inputs.parameters import Choice, Scalar
@@ -31,6 +32,7 @@ def vary_scalars(draft: SignatureDraft) -> None:
         if others := _nearby_values(choice.usual):
             before = draft.signature
             draft.set_choice(choice)
+            others = _other_divisors(draft, choice) or others
             labels = [value for value in others if _changes_results(draft, choice.name, value)]
             draft.set_choice(
                 dataclasses.replace(choice, labels=(None, *labels[:_MAX_OTHER_VALUES]))
@@ -50,6 +52,21 @@ def _nearby_values(value: Any) -> list[Any]:
     if type(value) is float:
         return [value * 0.75 if abs(value) > 1e-3 else 0.125]
     return []
+
+
+def _other_divisors(draft: SignatureDraft, choice: Choice) -> list[int]:
+    """If the argument must divide a size, return the nearest other values that always do.
+
+    With a group size of 32, rows are a multiple of 32 long. So 16 fits every case, but 64 does not.
+    """
+    value = choice.usual
+    if type(value) is not int or value < 2:
+        return []
+    step = math.gcd(*(size.step for size in draft.signature.sizes if size.step % value == 0))
+    if not step or isinstance(draft.run_reference(arguments={choice.name: value + 1}), list):
+        return []
+    divisors = (n for n in range(1, step + 1) if step % n == 0 and n != value)
+    return sorted(divisors, key=lambda n: max(n / value, value / n))[:_MAX_OTHER_VALUES]
 
 
 def _changes_results(draft: SignatureDraft, name: str, value: Any) -> bool:
