@@ -166,3 +166,18 @@ def test_a_row_holds_whole_groups_however_round_the_examples_row_count_is(rows):
 def test_a_number_that_must_divide_a_size_gets_values_that_always_do(group_size, values):
     op = op_of(scaled_by_group, randn(5, 192), group_size)
     assert f"group_size={values})" in op.inputs.describe()["signatures"][0]
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda ids, experts: torch.bincount(ids, minlength=experts),
+        lambda ids, experts: torch.stack([(ids == n).sum() for n in range(experts)]),
+    ],
+    ids=["bincount", "loop"],
+)
+def test_ids_stay_below_the_number_of_experts(reference):
+    op = op_of(reference, tensor([3, 0, 7, 7, 2, 5, 1, 0, 3]), 8)
+    for case in cases_of(op):
+        (ids,) = op.inputs.make_tensors(case, CPU)
+        assert ((ids >= 0) & (ids < (case.arg("experts") or 8))).all(), case.id

@@ -8,7 +8,7 @@ import dataclasses
 import math
 from typing import Any
 
-from ....inputs.parameters import Choice, Scalar
+from ....inputs.parameters import Choice, Domain, Scalar
 from .draft import SignatureDraft, are_equal
 
 _MAX_OTHER_VALUES = 2
@@ -33,6 +33,7 @@ def vary_scalars(draft: SignatureDraft) -> None:
             before = draft.signature
             draft.set_choice(choice)
             others = _other_divisors(draft, choice) or others
+            others = [value for value in others if not _cuts_off_ids(draft, choice.usual, value)]
             labels = [value for value in others if _changes_results(draft, choice.name, value)]
             draft.set_choice(
                 dataclasses.replace(choice, labels=(None, *labels[:_MAX_OTHER_VALUES]))
@@ -67,6 +68,20 @@ def _other_divisors(draft: SignatureDraft, choice: Choice) -> list[int]:
         return []
     divisors = (n for n in range(1, step + 1) if step % n == 0 and n != value)
     return sorted(divisors, key=lambda n: max(n / value, value / n))[:_MAX_OTHER_VALUES]
+
+
+def _cuts_off_ids(draft: SignatureDraft, usual: Any, value: Any) -> bool:
+    """Return whether a tensor's integers all lie below an argument's `usual` value, but not `value`.
+
+    A reference may tolerate ids past `num_experts`, but a kernel indexes with them.
+    """
+    ends = (
+        tensor.below.evaluate({})
+        for tensor in draft.signature.tensors
+        if tensor.domain in (Domain.INDICES, Domain.INTEGERS)
+        if tensor.below and not tensor.below.depends_on
+    )
+    return type(usual) is int and any(value < end <= usual for end in ends)
 
 
 def _changes_results(draft: SignatureDraft, name: str, value: Any) -> bool:

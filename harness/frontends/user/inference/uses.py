@@ -89,6 +89,8 @@ class _Tracker(QuietMode):
             self._note_comparison(name, args[:2])
         elif name == "repeat_interleave":
             self.note(named.get("repeats"), Use.AMOUNT)
+        elif name == "bincount":
+            self.note(args[0], Use.READ_INDEX)
         elif "shift" in name:
             self.note(args[0], Use.PACKED_BITS)
             self.note(args[1], Use.AMOUNT)
