@@ -181,3 +181,14 @@ def test_ids_stay_below_the_number_of_experts(reference):
     for case in cases_of(op):
         (ids,) = op.inputs.make_tensors(case, CPU)
         assert ((ids >= 0) & (ids < (case.arg("experts") or 8))).all(), case.id
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [torch.full((8, 8), -1e9).triu(1), arange(4096.0).view(64, 64)],
+    ids=["mask", "arange"],
+)
+def test_a_filling_with_large_values_does_not_saturate_every_softmax(bias):
+    op = op_of(lambda x, bias: (x + bias).softmax(-1), torch.randn_like(bias), bias)
+    x, bias = op.inputs.make_tensors(op.inputs.signatures[0].case(sizes={"N": 65}), CPU)
+    assert (x + bias).softmax(-1).max() < 0.9

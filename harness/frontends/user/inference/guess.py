@@ -36,6 +36,7 @@ from .uses import Use
 _PLAIN_TYPES = (bool, int, float, str, type(None), torch.dtype, torch.memory_format)
 _SAMPLE_ELEMENTS = 2**16  # about this many of a tensor's values are read to guess its domain
 _MIN_SAMPLE = 12  # fewer values may all be negative by chance
+_MASK_FILL = -1e3  # a mask that avoids -inf uses a value below this
 
 
 class Guess(NamedTuple):
@@ -173,12 +174,15 @@ def _guess_domain(tensor: torch.Tensor, use: Use, is_table: bool) -> dict[str, A
         return {"domain": Domain.INTEGERS, "low": low, "below": Dim((), high + 1), **order}
     rms = float(rows.nan_to_num(0.0, 0.0, 0.0).square().mean().sqrt())
     is_usual = not rms or 0.25 <= rms <= 4 or tensor.itemsize == 1
+    is_usual |= not order and length > 1 and bool((rows.diff() == 1).all())  # filled by `arange`
     scale = 1.0 if is_usual else 2.0 ** round(math.log2(rms / 2))
     unconstrained = {"domain": Domain.SORTED if order else Domain.ANY, "scale": scale}
     if order and Use.SEARCHED in use:
         return unconstrained
     if rows.isneginf().any():
         return {"takes_neg_inf": True}
+    if _is_an_additive_mask(rows):  # its large values stand for -inf, and are no scale
+        return {}
     if _is_identity(rows):  # it only happens to hold probabilities and unit vectors
         return {}
     if length > 1 and (rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.01).all():
@@ -189,6 +193,12 @@ def _guess_domain(tensor: torch.Tensor, use: Use, is_table: bool) -> dict[str, A
     if length > 2 and rows.numel() >= _MIN_SAMPLE and ((rows.norm(dim=1) - 1).abs() < 0.01).all():
         return {"domain": Domain.UNIT_NORM}
     return unconstrained
+
+
+def _is_an_additive_mask(rows: torch.Tensor) -> bool:
+    """Return whether the values are 0 and one such as -1e9, as in a mask that is added to scores."""
+    values = rows.unique().tolist()
+    return len(values) == 2 and values[0] <= _MASK_FILL and values[1] == 0
 
 
 def _is_identity(rows: torch.Tensor) -> bool:
