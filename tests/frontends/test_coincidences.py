@@ -192,3 +192,11 @@ def test_a_filling_with_large_values_does_not_saturate_every_softmax(bias):
     op = op_of(lambda x, bias: (x + bias).softmax(-1), torch.randn_like(bias), bias)
     x, bias = op.inputs.make_tensors(op.inputs.signatures[0].case(sizes={"N": 65}), CPU)
     assert (x + bias).softmax(-1).max() < 0.9
+
+
+@pytest.mark.parametrize(
+    "fill", [lambda: randn(64).sort().values, lambda: 1.2 * torch.rand(32)], ids=["sorted", "rand"]
+)
+def test_what_make_has_sorted_or_kept_positive_is_not_taken_for_randn(fill):
+    op = Op("op", lambda x, y: x[:, None] * y, make=lambda N: (randn(N), fill()))
+    assert not any(case.values.startswith("y:") for case in cases_of(op))

@@ -21,6 +21,7 @@ from ..inputs import Definition, MakerError
 from ..made import build, size_parameters
 from ..named import with_allowed_sizes
 from .guess import differentiable_indices, layout_of
+from .order import rises
 
 _USUAL_SIZES = (16, 4, 128, 256)  # tried in turn for the sizes that have no default
 # The changes to try in a size. The first that works shows what the size must be a multiple of.
@@ -214,6 +215,9 @@ def _is_standard_normal(tensor: torch.Tensor) -> bool:
     is_symmetric = tensor.dim() > 1 and torch.equal(values, values.mT)
     has_pattern = (
         is_symmetric
+        or not values.min() < 0 < values.max()
+        or rises(values)
+        or rises(-values)
         or len(values.unique()) < 0.5 * min(values.numel(), 256)
         or (values == 0).sum() > 1
     )
