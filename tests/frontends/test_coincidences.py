@@ -200,3 +200,8 @@ def test_a_filling_with_large_values_does_not_saturate_every_softmax(bias):
 def test_what_make_has_sorted_or_kept_positive_is_not_taken_for_randn(fill):
     op = Op("op", lambda x, y: x[:, None] * y, make=lambda N: (randn(N), fill()))
     assert not any(case.values.startswith("y:") for case in cases_of(op))
+
+
+def test_a_short_vector_that_make_takes_from_randn_gets_special_values():
+    op = Op("op", torch.relu, make=lambda N: (randn(N),), dtypes=["float32"])
+    assert {"nan", "wide", "ties"} <= {case.values for case in cases_of(op)}

@@ -4,6 +4,7 @@ A signature lists an op's parameters, its named sizes, and each tensor's domain 
 may hold). `make=` is the user's function that builds all the arguments from the sizes.
 """
 
+import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +28,7 @@ _USUAL_SIZES = (16, 4, 128, 256)  # tried in turn for the sizes that have no def
 # The changes to try in a size. The first that works shows what the size must be a multiple of.
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _MIN_SAMPLE = 32  # fewer values cannot be told from normal ones
+_MORE_SEEDS = (1, 2, 3)
 
 # The flattened arguments that `make=` returned, and its calls of the functions of `harness.inputs`.
 Built = tuple[Example, list[StructureCall]]
@@ -37,6 +39,7 @@ def signature_from_make(
 ) -> Signature:
     """Return a signature with the sizes of `make=`, and dims that follow what it returns."""
     sizes, (example, structure_calls) = _first_working_call(definition, allowed, dtype)
+    normal = _normal_tensors(definition, example, {s.name: s.example for s in sizes}, dtype)
     changed: dict[str, tuple[int, Built]] = {}
     steps = {}
     for size in sizes:
@@ -63,8 +66,9 @@ def signature_from_make(
     parameters: list[Parameter] = []
     for index, leaf in enumerate(example.leaves):
         if isinstance(leaf, torch.Tensor):
+            built = (example, structure_calls)
             parameters.append(
-                _tensor_parameter(index, (example, structure_calls), changed, examples, other_dtype)
+                _tensor_parameter(index, built, changed, examples, other_dtype, index in normal)
             )
         else:
             parameters.append(
@@ -139,6 +143,7 @@ def _tensor_parameter(
     changed: Mapping[str, tuple[int, Built]],
     examples: Sizes,
     in_other_dtype: Built | None,
+    is_normal: bool,
 ) -> TensorParameter:
     """Infer one tensor's dims, dtype and domain from what `make=` builds at several sizes.
 
@@ -153,7 +158,7 @@ def _tensor_parameter(
         )
         for dim, size in enumerate(tensor.shape)
     )
-    domain, total, low = Domain.ANY if _is_standard_normal(tensor) else Domain.MADE, None, 0
+    domain, total, low = Domain.ANY if is_normal else Domain.MADE, None, 0
     for number, call in enumerate(structure_calls):
         if call.lengths and tensor.dim() == 1 and tensor.tolist() == call.lengths[1]:
             totals = {
@@ -205,6 +210,24 @@ def _dim_formula(value: int, after_change: Mapping[str, int], examples: Sizes) -
     if not names or not product:
         return Dim((), value)
     return Dim(names, *divmod(value, product)) if value >= product else Dim(names)
+
+
+def _normal_tensors(definition: Definition, example: Example, sizes: Sizes, dtype: str) -> set[int]:
+    """Return the indices of the arguments that look like `torch.randn`.
+
+    A tensor with too few values to tell, such as a bias, is made again with other seeds.
+    """
+    samples = {index: example.leaves[index] for index in example.tensor_indices}
+    small = [i for i, x in samples.items() if x.is_floating_point() and 0 < x.numel() < _MIN_SAMPLE]
+    if small:
+        with contextlib.suppress(MakerError):
+            again = [build(definition, sizes, dtype, seed=seed)[0] for seed in _MORE_SEEDS]
+            builds = [example, *(other for other in again if other.names == example.names)]
+            for index in small:
+                tensors = [each.leaves[index] for each in builds]
+                if all(tensor.shape == tensors[0].shape for tensor in tensors):
+                    samples[index] = torch.stack(tensors)
+    return {index for index, sample in samples.items() if _is_standard_normal(sample)}
 
 
 def _is_standard_normal(tensor: torch.Tensor) -> bool:
