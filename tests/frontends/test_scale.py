@@ -29,3 +29,10 @@ def test_it_takes_several_results_and_still_judges_a_changed_argument(
     spec = Op("f", reference, example=example, scale=lambda _, x, total: torch.full_like(x, 1e5))
     case = spec.inputs.signatures[0].case("float32")
     assert judge(FunctionUnderTest(spec, function, adapter_for("cpu")), case).status == status
+
+
+@pytest.mark.parametrize(("factor", "status"), [(3, "pass"), (9, "fault")])
+def test_a_reference_that_works_in_place_is_applied_once_in_float64(factor, status):
+    spec = Op("f", lambda x: x.mul_(3), example=(torch.randn(4, 8),), scale=lambda _, x: x.abs())
+    under_test = FunctionUnderTest(spec, lambda x: x.mul_(factor), adapter_for("cpu"))
+    assert judge(under_test, spec.inputs.signatures[0].case("float64")).status == status

@@ -33,8 +33,9 @@ class ScaledOracle(ShadowOracle):
         """Yield the expected values, with bounds widened by the user's scale of the terms."""
         values = self._prepared.values
         float64_inputs = [x.double() if x.is_floating_point() else x for x in values]
-        args, kwargs = self._prepared.call.bind(float64_inputs)
+        args, kwargs = self._prepared.call.bind([x.clone() for x in float64_inputs])
         result = self._prepared.spec.reference(*args, **kwargs)
+        args, kwargs = self._prepared.call.bind(float64_inputs)  # as they were before the call
         term_size = finite(torch.as_tensor(self._size_of_terms(result, *args, **kwargs))).abs()
         extra_error = FIXED_ROUNDINGS * accumulator(values[0].dtype).eps * term_size
         extra_errors = {
