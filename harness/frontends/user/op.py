@@ -51,13 +51,14 @@ from .inputs import Definition, UserInputs, choices_of
 from .last_dim import LastDimInputs
 from .made import MadeInputs
 from .named import Input, named_signature
+from .oracles import bound_oracle, distribution_oracle
 from .reference_calls import calling_reference
 from .reproducible import reproducibly
 from .scaled import ScaledOracle
 from .spec_errors import Origin
 
-# The input element counts at which an op that draws random numbers is sampled with many calls.
-_ELEMENTS_FOR_MANY_CALLS = range(2**10, 2**14)
+# A larger case is made small before the reference is run to see if it draws random numbers.
+_MAX_TRIAL_WORK = 2**16
 
 
 class Op(Spec):
@@ -142,8 +143,8 @@ class Op(Spec):
         )
 
     def _set_function(self, function: Any) -> None:
-        parts = function.split(".") if isinstance(function, str) else []
-        is_dotted_name = len(parts) > 1 and all(part.isidentifier() for part in parts)
+        names = function.split(".") if isinstance(function, str) else []
+        is_dotted_name = len(names) > 1 and all(name.isidentifier() for name in names)
         if not (function is None or callable(function) or is_dotted_name):
             raise HarnessError(
                 f'`function=` takes a function, or a name such as "package.module.function", '
@@ -284,7 +285,7 @@ class Op(Spec):
         case = prepared.case.replace(scenario="", layouts=())
         if (key := (case.example, case.args)) not in self._is_random:
             trial = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
-            if self.inputs.work(case) > 2**16:
+            if self.inputs.work(case) > _MAX_TRIAL_WORK:
                 small = prepared.with_case(self.inputs.miniature(case))
                 trial = trial if small.contract.raises else small
             with torch.random.fork_rng(devices=[]):
@@ -301,36 +302,8 @@ class Op(Spec):
         Otherwise it bounds each element's error by shadows, widened by `scale=` if the op has that.
         """
         if self._draws(prepared):
-            case, backward = prepared.case, isinstance(prepared, PreparedGradientCase)
-            plain = not case.layouts and case.values == "normal" and not case.scenario
-            many_calls = plain and prepared.elements in _ELEMENTS_FOR_MANY_CALLS
-            gradient_args = (
-                (prepared.gradient_names, prepared.grad_outputs)
-                if isinstance(prepared, PreparedGradientCase)
-                else ()
-            )
-            return TwoSampleOracle(
-                prepared.reference,
-                prepared.values,
-                tolerance,
-                many_calls and not backward,
-                *gradient_args,
-            )
-        shadow_args = (
-            prepared.reference,
-            lambda: parts.parts_of(prepared),
-            dataclasses.replace(tolerance, is_reference=False),  # it never fails against itself
-            prepared.device_results,
-        )
-        if self._scale and prepared.case.scenario != GRADIENT:
-            return ScaledOracle(self._scale, prepared, *shadow_args)
-        forward = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
-        find_nan_reach = functools.partial(
-            nan_reach, forward.reference, prepared.reference, prepared.values, len(forward.values)
-        )
-        return ShadowOracle(
-            *shadow_args, prepared.keep, dict(prepared.gradient_names), find_nan_reach
-        )
+            return distribution_oracle(prepared, tolerance)
+        return bound_oracle(prepared, tolerance, self._scale)
 
     def shown_dtypes(self, case: Case) -> Sequence[str]:
         """Return the dtypes that the user has named, in the example's tensors or in `dtypes=`."""
@@ -373,6 +346,7 @@ class Op(Spec):
         ]
 
         def first_accepted(_: object) -> int | None:
+            """Return the index of the first of those cases that the reference takes."""
             accepted = (
                 i for i, tried in enumerate(prepared_cases) if not tried.forward.contract.raises
             )
