@@ -215,7 +215,7 @@ def test_a_large_kernelbench_spec_is_made_smaller_with_no_gpu(tmp_path):
 
 
 def test_large_kernelbench_inputs_are_built_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernelbench, "_MOST_REBUILT_BYTES", 0)
+    monkeypatch.setattr(kernelbench, "_MAX_REBUILT_BYTES", 0)
     (file := tmp_path / "shared.py").write_text(MODEL.format(batch_size=5, features=3))
     first = load_specs((str(file),))["shared"]
     in_a_worker = kernelbench.KernelBenchOp(first._problem, str(file))

@@ -28,8 +28,8 @@ from .reproducible import reproducibly
 from .spec_errors import Origin
 
 # With no GPU, a problem with more weights, or with a larger input, is judged at smaller sizes.
-_MOST_WEIGHTS, _MOST_INPUT_ELEMENTS = 2**21, 2**26
-_MOST_REBUILT_BYTES = 2**28  # larger inputs are built once, and each worker maps their file
+_MAX_WEIGHTS, _MAX_INPUT_ELEMENTS = 2**21, 2**26
+_MAX_REBUILT_BYTES = 2**28  # larger inputs are built once, and each worker maps their file
 
 
 class _WithStoredInputs(list[Signature]):
@@ -45,7 +45,7 @@ class KernelBenchOp(Op):
 
     def __init__(self, problem: ModuleType, file: str) -> None:
         self._problem, self._smaller_sizes = _small_enough(problem, file)
-        self._stored, self._given = "", tuple[Any, ...]()
+        self._inputs_file, self._built_inputs = "", tuple[Any, ...]()
         super().__init__("model", self._instantiate(self._problem.Model), example=())
         self.name = re.sub(r"\W+", "_", Path(file).stem)
         self._origin = Origin(self.name, file)
@@ -57,11 +57,11 @@ class KernelBenchOp(Op):
 
     def _given_examples(self) -> list[Any]:
         """Make the problem's inputs. They may take gigabytes, so this is done only when needed."""
-        if Path(self._stored).is_file():  # the file is missing on the other nodes of a cluster
-            return [torch.load(self._stored, mmap=True, weights_only=True)]
+        if Path(self._inputs_file).is_file():  # the file is missing on the other nodes of a cluster
+            return [torch.load(self._inputs_file, mmap=True, weights_only=True)]
         with reproducibly():
-            self._given = tuple(self._problem.get_inputs())
-        return [self._given]
+            self._built_inputs = tuple(self._problem.get_inputs())
+        return [self._built_inputs]
 
     def inferred(self, limits: TimeLimits | None = None) -> Sequence[Signature]:
         """Return the inferred signatures, saving large inputs to a file for the workers."""
@@ -74,18 +74,18 @@ class KernelBenchOp(Op):
             else each
             for each in super().inferred(limits)
         )
-        is_plain = all(isinstance(x, torch.Tensor | int | float) for x in self._given)
-        if is_plain and sum(x.nbytes for x in tensors_in(self._given)) > _MOST_REBUILT_BYTES:
+        is_plain = all(isinstance(x, torch.Tensor | int | float) for x in self._built_inputs)
+        if is_plain and sum(x.nbytes for x in tensors_in(self._built_inputs)) > _MAX_REBUILT_BYTES:
             with contextlib.suppress(OSError, RuntimeError):  # each worker then builds its own
                 self._folder = tempfile.TemporaryDirectory(prefix="harness-inputs-")
-                torch.save(self._given, file := f"{self._folder.name}/inputs.pt")
+                torch.save(self._built_inputs, file := f"{self._folder.name}/inputs.pt")
                 signatures.file = file
         return signatures
 
     def adopt(self, inferred: Sequence[Signature]) -> None:
         """In a worker, take the signatures that `inferred` returned, and their file of inputs."""
         super().adopt(inferred)
-        self._stored = getattr(inferred, "file", "")
+        self._inputs_file = getattr(inferred, "file", "")
 
 
 def _small_enough(problem: ModuleType, file: str) -> tuple[ModuleType, str]:
@@ -96,14 +96,12 @@ def _small_enough(problem: ModuleType, file: str) -> tuple[ModuleType, str]:
     with contextlib.suppress(Exception):  # it is then judged as it is written
         source = read_problem(Path(file))
         written = sizes_written_in(source.reference)
-        if math.prod(written.values()) > _MOST_WEIGHTS and adapters.detect() == "cpu":
+        if math.prod(written.values()) > _MAX_WEIGHTS and adapters.detect() == "cpu":
             op = ProblemOp(source)
             loaded, case = op.problem, op.inputs.workload_cases[0]
             assert isinstance(loaded, KernelBenchProblem)
             weights, elements = loaded.weights_and_elements(loaded.workloads[0])
-            if case.sizes != written and (
-                weights > _MOST_WEIGHTS or elements > _MOST_INPUT_ELEMENTS
-            ):
+            if case.sizes != written and (weights > _MAX_WEIGHTS or elements > _MAX_INPUT_ELEMENTS):
                 return loaded.module_at(case.sizes), case.shape_text
     return problem, ""
 

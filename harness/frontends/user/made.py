@@ -86,8 +86,8 @@ class MadeInputs(UserInputs):
 
     def __init__(self, definition: Definition, signatures: Sequence[Signature]) -> None:
         super().__init__(definition, signatures)
-        self._example = functools.lru_cache(maxsize=4)(self._build)
-        self._call = functools.lru_cache(maxsize=4096)(self._describe)
+        self._cached_build = functools.lru_cache(maxsize=4)(self._build)
+        self._cached_call = functools.lru_cache(maxsize=4096)(self._call_for)
 
     def _build(self, case: Case, mode: Any = None) -> Example:
         """Return what `make=` builds for the case. Raise MakerError if its arguments differ."""
@@ -98,7 +98,7 @@ class MadeInputs(UserInputs):
         return example
 
     def stored_leaves(self, case: Case) -> Sequence[Any]:
-        return self._example(_for_make(case)).leaves
+        return self._cached_build(_for_make(case)).leaves
 
     def is_valid(self, case: Case) -> bool:
         if not super().is_valid(case):
@@ -110,9 +110,9 @@ class MadeInputs(UserInputs):
         return True
 
     def call(self, case: Case) -> Call:
-        return self._call(case)
+        return self._cached_call(case)
 
-    def _describe(self, case: Case) -> Call:
+    def _call_for(self, case: Case) -> Call:
         """Return the case's call, with the shapes and scalars that `make=` gives for it."""
         signature = self.signature(case)
         elements = max(math.prod(tensor.shape(case.sizes)) for tensor in signature.tensors)
@@ -125,7 +125,7 @@ class MadeInputs(UserInputs):
             except MakerError:  # it may need real values
                 if elements > 64 * _MAX_CPU_ELEMENTS:
                     raise
-        example = example or self._example(case_for_make)
+        example = example or self._cached_build(case_for_make)
         leaves, indices = [], iter(range(len(signature.tensors)))
         for parameter, leaf in zip(signature.parameters, example.leaves, strict=False):
             if isinstance(parameter, TensorParameter):

@@ -86,7 +86,8 @@ def adapted(implementation: Any, state: Mapping[str, torch.Tensor], op: str) -> 
     if len(implementation_state) == len(state):
         return function
 
-    def on_the_device(*args: Any, **kwargs: Any) -> Any:  # for its extra state
+    def on_the_device(*args: Any, **kwargs: Any) -> Any:
+        """Move the parameters and buffers that only the implementation has, and call it."""
         implementation.to(next(arg for arg in args if torch.is_tensor(arg)).device)
         return function(*args, **kwargs)
 
@@ -102,5 +103,5 @@ def _require_state_parameters(function: Any, names: list[str], op: str) -> None:
             f"the reference of {op} is a module, so its implementation is a module too, or a "
             f"function that takes {', '.join(names)} after the inputs"
         ) from None
-    except ValueError:
+    except ValueError:  # torch's own functions have no signature
         pass

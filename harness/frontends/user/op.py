@@ -7,7 +7,6 @@ imitates rounding, whose spread sets the allowed error.
 """
 
 import contextlib
-import dataclasses
 import functools
 import io
 import traceback
@@ -29,11 +28,8 @@ from ...isolation.scratch import scratch_home
 from ...isolation.time_limits import NoProgressError, time_limit
 from ...judging.cost import count_on_meta
 from ...judging.gradient_case import PreparedGradientCase
-from ...judging.oracles.nan_reach import nan_reach
 from ...judging.oracles.oracle import Oracle, Tolerance
-from ...judging.oracles.shadow import ShadowOracle
 from ...judging.oracles.trace import draws_numbers
-from ...judging.oracles.two_sample import TwoSampleOracle
 from ...judging.prepared_case import META, PreparedCase
 from ...judging.spec import Arithmetic, Spec
 from ...model.case import FLOATS, GRADIENT, Case
@@ -54,7 +50,6 @@ from .named import Input, named_signature
 from .oracles import bound_oracle, distribution_oracle
 from .reference_calls import calling_reference
 from .reproducible import reproducibly
-from .scaled import ScaledOracle
 from .spec_errors import Origin
 
 # A larger case is made small before the reference is run to see if it draws random numbers.
@@ -164,7 +159,7 @@ class Op(Spec):
         row_shapes = [shape for shape in self._tensors.values() if shape in list(TENSOR_SHAPES)]
         if row_shapes and len(row_shapes) < len(self._tensors):
             raise HarnessError(f"`{row_shapes[0]}` does not go with named sizes; name them all")
-        self._is_over_rows = self.strict_refusals = bool(row_shapes)
+        self._has_last_dim_shapes = self.strict_refusals = bool(row_shapes)
         if self._tensors and not row_shapes:
             named_signature(self.name, self._tensors, self._arguments)  # to report mistakes now
 
@@ -229,7 +224,7 @@ class Op(Spec):
         There are none for tensors described as `full`, `last` or `rows`, which need no inference.
         """
         self._limits = limits or self._limits
-        if self._signatures or self._is_over_rows:
+        if self._signatures or self._has_last_dim_shapes:
             return self._signatures
         with self._origin.naming_the_spec():
             with self._origin.explaining_errors("making its example raises"):
@@ -270,7 +265,7 @@ class Op(Spec):
 
     @functools.cached_property
     def inputs(self) -> OpInputs:  # type: ignore[override]
-        if self._is_over_rows:
+        if self._has_last_dim_shapes:
             dtypes = self._dtypes or FLOATS
             return LastDimInputs(
                 self.name, self._tensors, self._arguments, dtypes, self._distributions

@@ -45,7 +45,7 @@ class ScaledOracle(ShadowOracle):
             if is_expandable_to(extra_error.shape, x.shape)
         }
         for piece in super().pieces():
-            while piece.refine(2.0):
+            while piece.refine(2.0):  # the widened piece cannot add shadows later, so add all now
                 pass
             widened = {
                 name: dataclasses.replace(x, allowed=x.allowed + extra_errors[name][x.piece])

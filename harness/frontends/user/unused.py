@@ -17,7 +17,7 @@ Run = Callable[[Sequence[torch.Tensor]], Any]
 _HUGE = 3e4  # fits every float dtype but float8
 _FILLS = {"unused_nan": (torch.nan,), "unused_huge": (_HUGE, -_HUGE)}
 DISTRIBUTIONS = tuple(_FILLS)
-_MOST_ROWS_TRIED = 8  # of a block table
+_MAX_ROWS_TRIED = 8  # of a block table
 
 
 def poisoned(run: Run, tensors: Sequence[torch.Tensor], distribution: str) -> list[torch.Tensor]:
@@ -52,7 +52,7 @@ def _with_page_0_unused(run: Run, tensors: list[torch.Tensor]) -> list[torch.Ten
         if table.min() != 0 or len(table.unique()) < table.numel() or table.shape[1] < 2:
             continue
         before, after, expected = tensors[:index], tensors[index + 1 :], _results(run, tensors)
-        for row in range(min(len(table), _MOST_ROWS_TRIED)):
+        for row in range(min(len(table), _MAX_ROWS_TRIED)):
             changed = table.clone()
             changed[row, -1] = table[row, 0]
             if _gives_results(run, [*before, changed, *after], expected):

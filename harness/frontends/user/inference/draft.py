@@ -46,7 +46,10 @@ def are_equal(one: Results, other: Results) -> bool:
 
 
 class CheckedBackwards(QuietMode):
-    """Runs each backward op's decomposition first, which checks sizes that its kernel trusts."""
+    """Runs the decomposition of each of aten's backward ops before the op itself.
+
+    The decomposition raises if the sizes disagree, whereas aten's kernel may not check them.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "backward" in func.__name__ and func in decomposition_table:

@@ -26,7 +26,7 @@ def refine_floats(draft: SignatureDraft) -> None:
         if tensor.stored_at is not None and tensor.domain in (Domain.ANY, Domain.UNIT)
     ]
     for name in guessed:
-        draft.change_tensor(name, domain=Domain.UNIT)
+        draft.change_tensor(name, domain=Domain.UNIT)  # the safest, from which each is widened
     for name in [name for name in guessed if _is_a_log_decay(draft, draft.tensor(name))]:
         draft.change_tensor(name, domain=Domain.LOG_DECAY)
         before = before.replace_tensor(name, domain=Domain.LOG_DECAY)
@@ -48,7 +48,7 @@ def _scaled(factor: float, values: torch.Tensor) -> torch.Tensor:
 
 def _is_a_gate(draft: SignatureDraft, tensor: TensorParameter) -> bool:
     """Return whether the example has the tensor in [0, 1], and larger values blow results up."""
-    return _lies_in(draft, tensor, 0, 1) and _blows_up(draft, tensor, tame=0.5)
+    return _lies_in(draft, tensor, 0, 1) and _blows_up(draft, tensor, safe_value=0.5)
 
 
 def _is_a_log_decay(draft: SignatureDraft, tensor: TensorParameter) -> bool:
@@ -56,7 +56,7 @@ def _is_a_log_decay(draft: SignatureDraft, tensor: TensorParameter) -> bool:
 
     A factor of -2.5 would blow them up as well, whereas a log decay of -2.5 does not.
     """
-    return _lies_in(draft, tensor, -torch.inf, 0) and _blows_up(draft, tensor, tame=-2.5)
+    return _lies_in(draft, tensor, -torch.inf, 0) and _blows_up(draft, tensor, safe_value=-2.5)
 
 
 def _lies_in(draft: SignatureDraft, tensor: TensorParameter, low: float, high: float) -> bool:
@@ -66,8 +66,8 @@ def _lies_in(draft: SignatureDraft, tensor: TensorParameter, low: float, high: f
     return bool(((stored >= low) & (stored <= high)).all())
 
 
-def _blows_up(draft: SignatureDraft, tensor: TensorParameter, tame: float) -> bool:
-    """Return whether the results are vastly larger with the tensor full of 2.5 than of `tame`.
+def _blows_up(draft: SignatureDraft, tensor: TensorParameter, safe_value: float) -> bool:
+    """Return whether filling the tensor with 2.5 gives vastly larger results than `safe_value`.
 
     Each size is made long in turn, since any may be the length of a recurrence.
     """
@@ -81,7 +81,9 @@ def _blows_up(draft: SignatureDraft, tensor: TensorParameter, tame: float) -> bo
         return max((float(magnitude.max()) for magnitude in magnitudes), default=1.0)
 
     sizes = (size.name for size in draft.signature.sizes if not size.broadcasts_to)
-    return any(largest_result(n, 2.5) > _BLOW_UP * max(largest_result(n, tame), 1) for n in sizes)
+    return any(
+        largest_result(n, 2.5) > _BLOW_UP * max(largest_result(n, safe_value), 1) for n in sizes
+    )
 
 
 def find_special_values(draft: SignatureDraft) -> None:

@@ -39,11 +39,11 @@ def signature_from_make(
 ) -> Signature:
     """Return a signature with the sizes of `make=`, and dims that follow what it returns."""
     sizes, (example, structure_calls) = _first_working_call(definition, allowed, dtype)
-    normal = _normal_tensors(definition, example, {s.name: s.example for s in sizes}, dtype)
+    example_sizes = {size.name: size.example for size in sizes}
+    normal = _normal_tensors(definition, example, example_sizes, dtype)
     changed: dict[str, tuple[int, Built]] = {}
     steps = {}
     for size in sizes:
-        example_sizes = {other.name: other.example for other in sizes}
         tried = [(1, value) for value in size.allowed if value != size.example]
         if not size.allowed:
             nearby = ((s, size.example + sign * s) for s in _STEPS for sign in (1, -1))
@@ -59,16 +59,17 @@ def signature_from_make(
         if not size.allowed and size.name not in steps
     )
     sizes = tuple(_with_step(size, steps.get(size.name)) for size in sizes)
-    examples = {size.name: size.example for size in sizes}
     other_dtype = _built_if_accepted(
-        definition, examples, "float64" if dtype != "float64" else "float32", run=False
+        definition, example_sizes, "float64" if dtype != "float64" else "float32", run=False
     )
     parameters: list[Parameter] = []
     for index, leaf in enumerate(example.leaves):
         if isinstance(leaf, torch.Tensor):
             built = (example, structure_calls)
             parameters.append(
-                _tensor_parameter(index, built, changed, examples, other_dtype, index in normal)
+                _tensor_parameter(
+                    index, built, changed, example_sizes, other_dtype, index in normal
+                )
             )
         else:
             parameters.append(
@@ -141,20 +142,23 @@ def _tensor_parameter(
     index: int,
     built: Built,
     changed: Mapping[str, tuple[int, Built]],
-    examples: Sizes,
+    example_sizes: Sizes,
     in_other_dtype: Built | None,
     is_normal: bool,
 ) -> TensorParameter:
     """Infer one tensor's dims, dtype and domain from what `make=` builds at several sizes.
 
-    `index` is its place among the arguments, and `built` was made at the sizes `examples`.
+    `index` is its place among the arguments, and `built` was made at `example_sizes`.
     `changed` has, for each size, another value of it and what was built with that value.
+    `is_normal` says whether the tensor looks like `torch.randn`.
     """
     (example, structure_calls), tensor = built, built[0].leaves[index]
     others = {name: other for name, (_, other) in changed.items()}
     dims = tuple(
         _dim_formula(
-            size, {n: other.leaves[index].shape[dim] for n, (other, _) in others.items()}, examples
+            size,
+            {n: other.leaves[index].shape[dim] for n, (other, _) in others.items()},
+            example_sizes,
         )
         for dim, size in enumerate(tensor.shape)
     )
@@ -164,7 +168,7 @@ def _tensor_parameter(
             totals = {
                 n: (calls[number].lengths or call.lengths)[2] for n, (_, calls) in others.items()
             }
-            domain, total = call.lengths[0], _dim_formula(call.lengths[2], totals, examples)
+            domain, total = call.lengths[0], _dim_formula(call.lengths[2], totals, example_sizes)
             low = int("empty" not in call.edges)
     has_case_dtype = _follows_dtype(index, example, in_other_dtype)
     return TensorParameter(
@@ -199,14 +203,14 @@ def _follows_dtype(index: int, example: Example, in_other_dtype: Built | None) -
     return example.leaves[index].dtype == first
 
 
-def _dim_formula(value: int, after_change: Mapping[str, int], examples: Sizes) -> Dim:
-    """Return a formula for a dim, such as `2*H*D+1`, that equals `value` at the sizes `examples`.
+def _dim_formula(value: int, after_change: Mapping[str, int], example_sizes: Sizes) -> Dim:
+    """Return a formula for a dim, such as `2*H*D+1`, that equals `value` at `example_sizes`.
 
     `after_change` has the dim's value after each named size alone was changed. The formula uses the
     sizes that made a difference. If their product is above `value`, it is just that product.
     """
     names = tuple(name for name, other in after_change.items() if other != value)
-    product = math.prod(examples[name] for name in names)
+    product = math.prod(example_sizes[name] for name in names)
     if not names or not product:
         return Dim((), value)
     return Dim(names, *divmod(value, product)) if value >= product else Dim(names)

@@ -51,7 +51,7 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
     resizer = ExampleResizer(example, definition.reference, definition.arguments)
     dims, sizes = _sizes_and_partitions(example, resizer)
     tensors = [example.leaves[index] for index in example.tensor_indices]
-    main_dtype = next((t.dtype for t in tensors if _name_of(t.dtype) in FLOATS), None)
+    main_dtype = next((t.dtype for t in tensors if _dtype_name(t.dtype) in FLOATS), None)
     for index, partition in resizer.partitions.items():
         dims |= {(scalar, None): dims[index, None] for scalar in partition.longest_at}
 
@@ -75,11 +75,11 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
         elif index in example.input_indices:
             use = resizer.uses.get(index, Use.ARITHMETIC)
             use |= Use.SEARCHED if index in resizer.searched else Use.ARITHMETIC
-            domain = _guess_domain(leaf.detach(), use, _is_a_table(example, dims, index))
+            domain = _guess_domain(leaf.detach(), use, _is_a_lookup_table(example, dims, index))
         return TensorParameter(
             name,
             tuple(dims.get((index, dim), Dim((), size)) for dim, size in enumerate(leaf.shape)),
-            "" if leaf.dtype == main_dtype else _name_of(leaf.dtype),
+            "" if leaf.dtype == main_dtype else _dtype_name(leaf.dtype),
             is_differentiable=index in differentiable_indices(example),
             layout=layout_of(leaf),
             stored_at=index,
@@ -87,8 +87,8 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
         )
 
     parameters = tuple(parameter_for(index, leaf) for index, leaf in enumerate(example.leaves))
-    dtypes = FLOATS if main_dtype else (_name_of(tensors[0].dtype),)
-    signature = _counting_sequences(Signature(definition.name, parameters, sizes, dtypes))
+    dtypes = FLOATS if main_dtype else (_dtype_name(tensors[0].dtype),)
+    signature = _with_sequence_counts(Signature(definition.name, parameters, sizes, dtypes))
     return Guess(signature, {example.names[index]: use for index, use in resizer.uses.items()})
 
 
@@ -118,7 +118,7 @@ def _sizes_and_partitions(
         partitions = confirmed
 
 
-def _counting_sequences(signature: Signature) -> Signature:
+def _with_sequence_counts(signature: Signature) -> Signature:
     """Rewrite the length of an offsets tensor from `B` to `B+1`, so that B counts sequences.
 
     This is done only for a size that no other sort of tensor uses.
@@ -134,7 +134,7 @@ def _counting_sequences(signature: Signature) -> Signature:
     return signature
 
 
-def _name_of(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -145,7 +145,7 @@ def layout_of(tensor: torch.Tensor) -> str:
     return ORDER + ":".join(map(str, order)) if is_permuted else ""
 
 
-def _is_a_table(example: Example, dims: Mapping[Axis, Dim], index: int) -> bool:
+def _is_a_lookup_table(example: Example, dims: Mapping[Axis, Dim], index: int) -> bool:
     """Return whether a leaf is a vector of floats whose length none of the other inputs has."""
     tensor = example.leaves[index]
     if tensor.dim() != 1 or not tensor.is_floating_point() or len(example.input_indices) < 2:
@@ -196,7 +196,7 @@ def _guess_domain(tensor: torch.Tensor, use: Use, is_table: bool) -> dict[str, A
 
 
 def _is_an_additive_mask(rows: torch.Tensor) -> bool:
-    """Return whether the values are 0 and one such as -1e9, as in a mask that is added to scores."""
+    """Return whether the values are 0 and one such as -1e9, as in a mask added to scores."""
     values = rows.unique().tolist()
     return len(values) == 2 and values[0] <= _MASK_FILL and values[1] == 0
 

@@ -31,7 +31,7 @@ _FEW_VALUES = 3  # the width of the range of integers that are all equal in the 
 
 
 class IntegerDomainFinder:
-    """Tries the reference with one integer tensor filled with one value after another."""
+    """Finds one integer tensor's domain, by filling it with one value after another."""
 
     def __init__(self, draft: SignatureDraft, tensor: TensorParameter) -> None:
         self._draft, self._name = draft, tensor.name
@@ -43,6 +43,7 @@ class IntegerDomainFinder:
         """Set the tensor's domain, and return whether one was found.
 
         None is found if the values decide what the reference reads or writes, by an unknown rule.
+        `must_be_indices` says that the user has declared it as indices, but with no `below=`.
         """
         tensor, out_of_range = self._draft.tensor(self._name), min(self._info.max, _HUGE_INDEX)
         if self._stored is None and not must_be_indices:
@@ -168,7 +169,8 @@ class IntegerDomainFinder:
     def _distinctness(self, stored: torch.Tensor, end: int) -> Distinct:
         """Return which indices must differ, as far as the example has them differ."""
         non_negative = stored[stored >= 0]
-        if len(non_negative.unique()) == len(non_negative) > 1:
+        all_differ = len(non_negative.unique()) == len(non_negative)
+        if all_differ and len(non_negative) > 1:
             has_each_once = stored.dim() == 1 and len(non_negative) == end >= _MIN_PERMUTATION
             # An `arange` that is only read from is the handiest valid index, and implies no rule.
             if has_each_once and (Use.WRITE_INDEX in self._use or not rises(stored)):
@@ -180,10 +182,9 @@ class IntegerDomainFinder:
         if stored.dim() > 1 and stored.shape[-1] > 1:
             rows = stored.sort().values
             rows_differ = ((rows.diff() > 0) | (rows[..., 1:] < 0)).all()
-            is_table = stored.shape[-1] <= _MAX_TOP_K or len(non_negative.unique()) == len(
-                non_negative
-            )
-            if rows_differ and is_table and len(self._draft.signature.tensors) > 2:
+            is_top_k_or_block_table = stored.shape[-1] <= _MAX_TOP_K or all_differ
+            is_plain_lookup = len(self._draft.signature.tensors) <= 2  # such as `table[ids]`
+            if rows_differ and is_top_k_or_block_table and not is_plain_lookup:
                 return Distinct.WITHIN_ROWS
         return Distinct.NO
 
@@ -206,6 +207,7 @@ class IntegerDomainFinder:
         checks_range = not (self._accepts_value(-end - 7) and self._accepts_value(end + 7))
 
         def is_ignored(value: Any) -> bool:
+            """Return whether the reference takes this out-of-range index on purpose."""
             is_outside = type(value) is int and not (-end if wraps else 0) <= value < end
             looks_intended = (
                 checks_range
@@ -226,9 +228,7 @@ class IntegerDomainFinder:
         ]
         given = [scalars[name] for name in by_argument]
         usual = [n for n in _USUAL_IGNORED_INDICES if is_ignored(n) and n not in given]
-        if (
-            self._accepts_value(-2) and not wraps
-        ):  # any negative index is skipped, and -1 is the usual one
+        if self._accepts_value(-2) and not wraps:  # it skips any negative index; -1 is usual
             usual = [n for n in usual if n == -1 or n in negatives_in_example]
         # Python's indexing makes any reference wrap, but a kernel for a table or a router does not.
         has_rule = tensor.distinct != Distinct.NO or tensor.is_sorted
@@ -244,6 +244,7 @@ class IntegerDomainFinder:
         """
 
         def end_at(sizes: Sizes) -> int:
+            """Search by doubling and then by bisection, so that a huge value is seldom tried."""
             low, high = first, out_of_range
             while high - low > 1:
                 middle = min(2 * low + 1, (low + high) // 2)
@@ -279,12 +280,14 @@ class IntegerDomainFinder:
         """Rewrite an end such as `S-4` as `S-T+1`, if it falls by as much as some size T grows."""
         draft = self._draft
         sizes, named = draft.case().sizes, draft.signature.size_named
-        roomy = draft.case({name: sizes[name] + 8 * named[name].step for name in end.names}).sizes
+        enlarged = draft.case(
+            {name: sizes[name] + 8 * named[name].step for name in end.names}
+        ).sizes
         for size in (size for size in draft.signature.sizes if size.name not in end.names):
-            grown = draft.case({**roomy, size.name: roomy[size.name] + size.step}).sizes
+            grown = draft.case({**enlarged, size.name: enlarged[size.name] + size.step}).sizes
             rewritten = replace(end, offset=end.offset + sizes[size.name], minus=size.name)
-            if grown != roomy and all(
-                end_at(at) == rewritten.evaluate(at) for at in (grown, roomy)
+            if grown != enlarged and all(
+                end_at(at) == rewritten.evaluate(at) for at in (grown, enlarged)
             ):
                 return rewritten
         return end
@@ -332,9 +335,11 @@ def allow_empty_parts(draft: SignatureDraft) -> None:
     for tensor in draft.signature.tensors:
         if tensor.domain in PARTS and (stored := draft.stored_values(tensor)) is not None:
             draft.change_tensor(tensor.name, low=0)
-            is_shown = (lengths_in(stored, tensor.domain) == 0).any()
+            example_has_one = (lengths_in(stored, tensor.domain) == 0).any()
             batches = {name: 3 for dim in tensor.dims for name in dim.names}
-            if not (is_shown or draft.gives_no_nan(sizes=batches, values=f"{tensor.name}:empty")):
+            if not (
+                example_has_one or draft.gives_no_nan(sizes=batches, values=f"{tensor.name}:empty")
+            ):
                 draft.change_tensor(tensor.name, low=1)
 
 

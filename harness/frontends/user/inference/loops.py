@@ -1,20 +1,21 @@
 """Counting the torch ops that a reference with a Python loop runs, as a function of its sizes."""
 
 import itertools
+import math
 from typing import Any
 
 from ....inputs.sizes import Dim, Sizes
 from ....judging.oracles.trace import QuietMode
 from .draft import SignatureDraft
 
-_GROWTH = 8  # each size is raised by this many of its steps, to see how many ops that adds
+_GROWTH = 8  # each size is raised by this many times its `step`, to see how many ops that adds
 
 
 class _OpCounter(QuietMode):
-    steps = 0
+    ops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.steps += 1
+        self.ops += 1
         return func(*args, **(kwargs or {}))
 
 
@@ -33,15 +34,15 @@ def loop_steps(draft: SignatureDraft) -> tuple[Dim, ...]:
         """Return the number of ops with these sizes grown, or None if the reference raises."""
         sizes: Sizes = {name: grown[name] for name in names}
         counter = _OpCounter()
-        return counter.steps if isinstance(draft.run_reference(sizes, mode=counter), list) else None
+        return counter.ops if isinstance(draft.run_reference(sizes, mode=counter), list) else None
 
     def growth(*names: str) -> int:
         """Return the product of the amounts by which these sizes are grown."""
-        return max(grown[names[0]] - small[names[0]], 1) * (growth(*names[1:]) if names[1:] else 1)
+        return math.prod(max(grown[name] - small[name], 1) for name in names)
 
     at_small_sizes = ops_when_grown(()) or 0
     added = {name: (ops_when_grown((name,)) or at_small_sizes) - at_small_sizes for name in grown}
-    added = {name: steps for name, steps in added.items() if steps >= growth(name)}
+    added = {name: ops for name, ops in added.items() if ops >= growth(name)}
     terms = []
     for one, other in itertools.combinations(added, 2):
         together = (
@@ -52,8 +53,8 @@ def loop_steps(draft: SignatureDraft) -> tuple[Dim, ...]:
         )
         if together >= growth(one, other):
             terms.append(Dim((one, other), together // growth(one, other)))
-    for name, steps in added.items():
+    for name, ops in added.items():
         nested = (t.evaluate(small) // max(small[name], 1) for t in terms if name in t.names)
-        if (per_element := steps // growth(name) - sum(nested)) > 0:
+        if (per_element := ops // growth(name) - sum(nested)) > 0:
             terms.append(Dim((name,), per_element))
     return tuple(terms)

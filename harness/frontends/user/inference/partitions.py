@@ -49,9 +49,9 @@ def _guess(example: Example, values: torch.Tensor) -> Partition | None:
     """Return how the values split a dim, as offsets, ends or counts, or None if they don't."""
     # A tensor with one row for each value is a padded batch, and the values are then its lengths.
     # So only the dims of the other tensors can be the total that is split.
-    packed = [example.leaves[index].shape for index in example.input_indices]
-    sizes = {n for shape in packed for n in shape[:2] if len(values) not in shape[:1] and n > 1}
-    sizes |= {shape[-1] for shape in packed if shape and len(values) not in shape}
+    shapes = [example.leaves[index].shape for index in example.input_indices]
+    sizes = {n for shape in shapes for n in shape[:2] if len(values) not in shape[:1] and n > 1}
+    sizes |= {shape[-1] for shape in shapes if shape and len(values) not in shape}
     last, is_rising = int(values[-1]), bool((values.diff() >= 0).all())
     if is_rising and values[0] == 0 and last:
         fitting = [size for size in sizes if size == last or (size > last and len(values) > 3)]

@@ -167,7 +167,7 @@ def _find_size_limits(draft: SignatureDraft) -> None:
 def _find_multiple_needed(
     draft: SignatureDraft, name: str, value: int, others: Sequence[Size]
 ) -> None:
-    """Record that another size must be at least a multiple of this one, if that lets it grow."""
+    """If the size `name` reaches `value` only once another is 2 or 4 times that, record it."""
     examples = draft.example_sizes
     for other, factor in itertools.product(others, _USUAL_FACTORS):
         least = factor * value
@@ -194,7 +194,6 @@ def _record_effects(draft: SignatureDraft) -> None:
         args, kwargs = call.bind(tensors)
         return draft.definition.reference(*args, **kwargs)
 
-    # `effects.changes` lists the inputs that the reference changes in place.
     contract, _ = observe(run, [x.clone() for x in inputs.make_tensors(case, torch.device("cpu"))])
     if any(
         result_type.dtype and result_type.dtype.is_complex

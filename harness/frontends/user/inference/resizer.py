@@ -79,7 +79,8 @@ class ExampleResizer:
         self._results: dict[frozenset[tuple[Axis, int]], list[torch.Tensor] | Exception] = {}
         self._is_read: dict[tuple[frozenset[tuple[Axis, int]], Axis, int], bool] = {}
         elements = sum(self._leaves[index].numel() for index in self._example.tensor_indices)
-        # Integers are 0 or 1 if the reference allows, so that their range limits no size.
+        # The first way of calling that works is kept. Integers are filled with a placeholder of 0
+        # or 1 if the reference allows, so that their range limits no size.
         meta_attempts = [(True, True)] if elements > _MAX_CPU_ELEMENTS and not partitions else []
         for self._uses_meta, self._uses_placeholders in (
             *meta_attempts,

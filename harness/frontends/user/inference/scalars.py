@@ -71,7 +71,7 @@ def _other_divisors(draft: SignatureDraft, choice: Choice) -> list[int]:
 
 
 def _cuts_off_ids(draft: SignatureDraft, usual: Any, value: Any) -> bool:
-    """Return whether a tensor's integers all lie below an argument's `usual` value, but not `value`.
+    """Return whether a tensor's integers stay below an argument's `usual` value, but not `value`.
 
     A reference may tolerate ids past `num_experts`, but a kernel indexes with them.
     """

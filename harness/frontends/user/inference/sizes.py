@@ -313,7 +313,7 @@ def _name_groups(example: Example, groups: list[_AxisGroup]) -> None:
 
 
 def _as_head_count(size: Size) -> Size:
-    """Limit the G of a dim `head_size*G` to a few values, since that dim is a product."""
+    """Limit the number of heads G in a dim `head_size*G` to a few values, to keep the dim small."""
     return replace(size, allowed=tuple(sorted({1, 2, 3, 5, size.example})))
 
 
