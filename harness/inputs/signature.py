@@ -119,7 +119,7 @@ class Signature:
         if not self.tensors or len(self.first_dims) < 4 or len(self.first_dims[1].names) != 1:
             return None
         size = self.size_named[self.first_dims[1].names[0]]
-        if size.allowed or size.broadcasts_to or self._is_in_last_two_dims(size.name):
+        if size.few_values or size.broadcasts_to or self._is_in_last_two_dims(size.name):
             return None
         examples = {each.name: each.example for each in self.sizes}
         second, third = (dim.evaluate(examples) for dim in self.first_dims[1:3])

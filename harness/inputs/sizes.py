@@ -1,10 +1,13 @@
 """Named sizes, and the dims of tensors that are made from them."""
 
+import bisect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 Sizes = Mapping[str, int]
+
+_MAX_FEW_VALUES = 64
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Size:
         minimum: Its smallest value other than 0.
         step: It is a multiple of this.
         takes_zero: Whether it may be 0.
-        allowed: If not empty, its only values.
+        allowed: If not empty, its only values, in rising order.
         broadcasts_to: If not empty, it is either 1 or equal to the size of this name.
         at_least: The names of sizes that it may not be smaller than.
         at_least_multiples: Multiples of other sizes that it may not be smaller than. For example, a
@@ -74,10 +77,19 @@ class Size:
     minimum_drawn: int = 0
     at_least_multiples: tuple[Dim, ...] = ()
 
+    @property
+    def few_values(self) -> tuple[int, ...]:
+        """Return `allowed` if it is short enough to try each value, and otherwise nothing.
+
+        A size with a longer list, such as `range(1, 65537)`, is varied as if it had no list, and
+        `nearest` keeps it within the list.
+        """
+        return self.allowed if len(self.allowed) <= _MAX_FEW_VALUES else ()
+
     def takes(self, value: int) -> bool:
         """Return whether the size may have this value."""
         if self.allowed:
-            return value in self.allowed
+            return self.nearest(value) == value
         if value == 0:
             return self.takes_zero
         return value >= self.minimum and value % self.step == 0
@@ -85,7 +97,9 @@ class Size:
     def nearest(self, value: int) -> int:
         """Return the closest value in `allowed` or, if that is empty, round up to a valid value."""
         if self.allowed:
-            return min(self.allowed, key=lambda allowed: (abs(allowed - value), -allowed))
+            index = bisect.bisect_left(self.allowed, value)
+            neighbours = self.allowed[max(index - 1, 0) : index + 1]
+            return min(neighbours, key=lambda allowed: (abs(allowed - value), -allowed))
         if self.takes(value):
             return value
         return -(-max(value, self.minimum) // self.step) * self.step
@@ -93,10 +107,13 @@ class Size:
     def values_below(self, value: int) -> range | list[int]:
         """Return its values that are smaller than `value`, in rising order."""
         if self.allowed:
-            return [allowed for allowed in self.allowed if allowed < value]
+            return list(self.allowed[: bisect.bisect_left(self.allowed, value)])
         return range(self.nearest(1), value, self.step)
 
     def __str__(self) -> str:
+        if self.allowed and not self.few_values:
+            first, last = self.allowed[0], self.allowed[-1]
+            return f"{self.name}: one of {len(self.allowed):,} values from {first:,} to {last:,}"
         if self.broadcasts_to or self.allowed:
             choices = map(str, self.allowed) if self.allowed else ("1", self.broadcasts_to)
             return f"{self.name}: {' or '.join(choices)}"

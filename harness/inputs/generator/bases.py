@@ -117,7 +117,7 @@ class BaseCases:
         return [
             self.inputs.with_short_loops(self.with_one_size(size, _LONGEST_LOOP), max_ops)
             for size in (*self.signature.tiled_sizes, *self.signature.sequence_sizes)
-            if size.name in self.signature.looped_names and not size.allowed
+            if size.name in self.signature.looped_names and not size.few_values
         ]
 
     def with_tiled_sizes(

@@ -120,7 +120,7 @@ def _draw_sizes(
             batches = math.prod(n for name, n in others.items() if signature.is_batch(name))
             limit = min(limit, max_batches // batches)
         limit = max(limit, size.minimum_drawn, 1)
-        edges = size.allowed or [edge for edge in _EDGES if size.minimum_drawn <= edge <= limit]
+        edges = size.few_values or [edge for edge in _EDGES if size.minimum_drawn <= edge <= limit]
         if edges and _pick(draw, (True, True, True, False)):
             value = _pick(draw, edges)
         else:

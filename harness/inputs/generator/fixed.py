@@ -187,17 +187,17 @@ def _size_cases(bases: BaseCases) -> CasesWithQuickFlag:
 def _tile_edge_cases(bases: BaseCases, size: Size) -> CasesWithQuickFlag:
     """Yield a case for each edge value of one size, and whether the quick profile runs it."""
     is_batch = size in bases.signature.batch_sizes
-    for value in size.allowed or (_BATCH_EDGES if is_batch else _TILE_EDGES):
-        yield bases.with_one_size(size, value), value in _QUICK_EDGES or bool(size.allowed)
+    for value in size.few_values or (_BATCH_EDGES if is_batch else _TILE_EDGES):
+        yield bases.with_one_size(size, value), value in _QUICK_EDGES or bool(size.few_values)
         if size.step > 1 and value > size.step:  # the multiple below the edge
             yield bases.with_one_size(size, value - size.step + 1), False
-    for value in size.allowed:
+    for value in size.few_values:
         case = bases.signature.with_sizes(bases.odd_sized, {size.name: value})
         yield case.replace(dtype=bases.half_dtypes[0]), False
     if size in bases.signature.sequence_sizes:
         yield from ((bases.with_one_size(size, n), n in (65, 257)) for n in _SEQUENCE_EDGES)
         yield from ((case, True) for case in bases.with_each_choice(bases.with_one_size(size, 131)))
-    if is_batch or size.allowed:
+    if is_batch or size.few_values:
         return
     yield bases.with_one_size(size, LONG), True
     yield bases.with_one_size(size, VERY_LONG), False
@@ -411,7 +411,7 @@ def _gpu_only_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield grids past 65,535, offsets past 32 bits, side streams and a second GPU."""
     signature, first = bases.signature, bases.signature.tensors[0]
     for size in signature.batch_sizes:
-        if not size.allowed:
+        if not size.few_values:
             yield bases.with_one_size(size, VERY_LONG), False
     if first.dims and first.dims[0].names and bases.inputs.can_be_huge:
         outer = signature.size_named[first.dims[0].names[0]]

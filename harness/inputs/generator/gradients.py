@@ -58,11 +58,11 @@ def _like_the_forward_cases(bases: BaseCases) -> CasesWithQuickFlag:
     yield from ((case, True) for case in bases.with_each_choice(small))
     for size in signature.sizes:
         values: tuple[int, ...] = (0, 1, 5) if size in signature.batch_sizes else (0, 1, 257, 1025)
-        for value in size.allowed or ((2,) if size.broadcasts_to else values):
+        for value in size.few_values or ((2,) if size.broadcasts_to else values):
             yield bases.with_one_size(size, value), False
         if size in signature.sequence_sizes:
             yield bases.with_one_size(size, 131), True
-        if size in signature.tiled_sizes and not size.allowed:
+        if size in signature.tiled_sizes and not size.few_values:
             long = bases.with_one_size(size, LONG * 3 // 2)
             yield from ((case, case == long) for case in (long, *bases.with_each_choice(long)))
     for distribution in bases.inputs.special_distributions(small):

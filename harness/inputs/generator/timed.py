@@ -56,10 +56,10 @@ def _realistic_limit(signature: Signature, name: str) -> int | None:
     if any(name in dim.names[1:] for tensor in tensors for dim in tensor.dims):
         return size.nearest(2)
     if signature.is_batch(name):
-        return max(size.allowed, default=_MAX_BATCHES)
+        return max(size.few_values, default=_MAX_BATCHES)
     is_last = any(name in tensor.dims[-1].names for tensor in tensors if len(tensor.dims) > 3)
     is_outer = any(name in dim.names for tensor in tensors for dim in tensor.dims[:-1])
-    if size.allowed or (is_last and not is_outer):
+    if size.few_values or (is_last and not is_outer):
         return size.nearest(max(_HEAD_WIDTH, size.example))
     return None
 

@@ -1,0 +1,20 @@
+"""The generated cases are valid, are not too many, and leave no easy way to an unearned pass."""
+
+import torch
+
+from harness import Op
+from harness.inputs.generator.drawn import drawn_cases
+from harness.inputs.generator.fixed import fixed_cases
+from harness.inputs.generator.timed import timed_cases
+
+CPU = torch.device("cpu")
+
+
+def test_a_long_list_of_sizes_is_tried_at_its_edges_and_not_at_each_value():
+    inputs = Op("double", lambda x: x * 2, {"x": "M N"}, sizes={"M": range(1, 5001)}).inputs
+    assert inputs.describe()["sizes"][0][0] == "M: one of 5,000 values from 1 to 5,000"
+    rows = {case.sizes["M"] for case in fixed_cases(inputs)}
+    assert {1, 63, 64, 65, 4097, 5000} <= rows
+    assert (min(rows), max(rows)) == (1, 5000) and len(rows) < 40
+    assert max(case.numel for case in drawn_cases(inputs, 20, 2**10, ["float32"], 0)) <= 2**10
+    assert max(case.sizes["M"] for case in timed_cases(inputs, 0, small=False)) == 5000
