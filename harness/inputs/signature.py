@@ -186,17 +186,14 @@ class Signature:
         """Return the sizes, with those that depend on others changed to agree with them."""
         sizes = dict(sizes)
         for size in self.sizes:
-            multiples = [dim.evaluate(sizes) for dim in size.at_least_multiples]
-            minimum = max([0, *(sizes[name] for name in size.at_least), *multiples])
-            if sizes[size.name] < minimum:
-                sizes[size.name] = size.nearest(minimum)
+            if sizes[size.name] < (minimum := size.lower_limit(sizes)):
+                sizes[size.name] = size.round_up(minimum)
         for dim, needed in self._minimum_dims(sizes):
             for size in (self.size_named[name] for name in dim.names):
                 growth_per_unit = dim.evaluate({**sizes, size.name: 1}) - dim.added(sizes)
                 if dim.evaluate(sizes) < needed and growth_per_unit > 0:
                     enough = -((dim.added(sizes) - needed) // growth_per_unit)
-                    larger = [value for value in size.allowed if value >= enough]
-                    sizes[size.name] = min(larger, default=size.nearest(enough))
+                    sizes[size.name] = size.round_up(enough)
         for size in self.sizes:
             if size.broadcasts_to and sizes[size.name] != 1:
                 sizes[size.name] = sizes[size.broadcasts_to]
@@ -237,6 +234,8 @@ class Signature:
         if case.names != tuple(self.size_named) or case.dtype not in self.dtypes:
             return False
         if not all(size.takes(sizes[size.name]) for size in self.sizes):
+            return False
+        if any(sizes[s.name] < s.lower_limit(sizes) for s in self.sizes if not s.broadcasts_to):
             return False
         for index, tensor in enumerate(self.tensors_of(case)):
             shape = tensor.shape(sizes)

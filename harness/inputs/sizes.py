@@ -104,6 +104,17 @@ class Size:
             return value
         return -(-max(value, self.minimum) // self.step) * self.step
 
+    def round_up(self, value: int) -> int:
+        """Return its smallest value that is at least `value` or, if it has none, its largest."""
+        if self.allowed:
+            return self.allowed[min(bisect.bisect_left(self.allowed, value), len(self.allowed) - 1)]
+        return self.nearest(value)
+
+    def lower_limit(self, sizes: Sizes) -> int:
+        """Return the minimum that the other sizes set for it."""
+        multiples = (dim.evaluate(sizes) for dim in self.at_least_multiples)
+        return max([0, *(sizes[name] for name in self.at_least), *multiples])
+
     def values_below(self, value: int) -> range | list[int]:
         """Return its values that are smaller than `value`, in rising order."""
         if self.allowed:

@@ -18,3 +18,16 @@ def test_a_long_list_of_sizes_is_tried_at_its_edges_and_not_at_each_value():
     assert (min(rows), max(rows)) == (1, 5000) and len(rows) < 40
     assert max(case.numel for case in drawn_cases(inputs, 20, 2**10, ["float32"], 0)) <= 2**10
     assert max(case.sizes["M"] for case in timed_cases(inputs, 0, small=False)) == 5000
+
+
+def test_a_listed_size_is_never_below_a_size_that_it_must_cover():
+    def add_positions(x, table):
+        return x + table[: len(x)]
+
+    example = (torch.randn(5, 8), torch.randn(16, 8))
+    (signature,) = Op("add", add_positions, example=example).inputs.signatures
+    covering = next(size for size in signature.sizes if size.at_least)
+    (covered,) = covering.at_least
+    signature = signature.replace_size(covering.name, allowed=(16, 128))
+    assert signature.case(sizes={covered: 17}).sizes[covering.name] == 128
+    assert not signature.admits(signature.case(sizes={covered: 129}))
