@@ -1,5 +1,8 @@
 """The generated cases are valid, are not too many, and leave no easy way to an unearned pass."""
 
+import itertools
+
+import pytest
 import torch
 
 from harness import Op
@@ -31,3 +34,12 @@ def test_a_listed_size_is_never_below_a_size_that_it_must_cover():
     signature = signature.replace_size(covering.name, allowed=(16, 128))
     assert signature.case(sizes={covered: 17}).sizes[covering.name] == 128
     assert not signature.admits(signature.case(sizes={covered: 129}))
+
+
+@pytest.mark.parametrize(("count", "values"), [(6, [0, 1]), (4, [0, 1, 2]), (12, [0, 1, 2])])
+def test_each_value_of_an_argument_meets_each_value_of_every_other(count, values):
+    arguments = {f"flag{number}": values for number in range(count)}
+    op = Op("add", lambda x, **flags: x + sum(flags.values()), {"x": "N"}, arguments=arguments)
+    quick = [case for case, is_quick in fixed_cases(op.inputs).items() if is_quick]
+    for one, other in itertools.combinations(arguments, 2):
+        assert len({(case.arg(one), case.arg(other)) for case in quick}) == len(values) ** 2

@@ -18,6 +18,7 @@ from ..op_inputs import OpInputs
 from ..parameters import Domain
 from ..sizes import Size
 from .bases import BaseCases
+from .combinations import argument_combinations
 
 # Pairs `(case, is_quick)`.
 CasesWithQuickFlag = Iterator[tuple[Case, bool]]
@@ -41,7 +42,6 @@ _QUICK_EDGES = (0, 1, 17, 65)
 # The values at which a size is tried if the op gets few cases.
 _LONG_PRIME = 4099
 _FEW_EDGES = (_LONG_PRIME, 1, 0, 64, 1025, VERY_LONG)
-_MAX_COMBINATIONS = 32  # of the values of an op's arguments
 # The largest `OpInputs.work` (about the product of the sizes) at which the user's example is run as
 # it is: in any profile, and in the quick one.
 _MAX_EXAMPLE_WORK = 2**36
@@ -216,13 +216,10 @@ def _tile_edge_cases(bases: BaseCases, size: Size) -> CasesWithQuickFlag:
 
 def _argument_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each value of each argument at several sizes, and combinations of the arguments."""
-    choices = bases.signature.choices
     if not bases.inputs.gets_many_cases:
         yield from ((case, False) for case in bases.with_each_choice(bases.odd_sized))
         return
-    combinations = list(itertools.product(*(choice.labels for choice in choices)))
-    for labels in combinations[:: math.ceil(len(combinations) / _MAX_COMBINATIONS)]:
-        arguments = {choice.name: label for choice, label in zip(choices, labels, strict=True)}
+    for arguments in argument_combinations(bases.signature.choices):
         yield bases.odd_sized.with_args(**arguments), True
     for start in (
         bases.plain,
