@@ -8,7 +8,9 @@ import torch
 from harness import Op
 from harness.inputs.generator.drawn import drawn_cases
 from harness.inputs.generator.fixed import fixed_cases
+from harness.inputs.generator.gradients import gradient_cases
 from harness.inputs.generator.timed import timed_cases
+from harness.inputs.layouts import blank
 
 CPU = torch.device("cpu")
 
@@ -43,3 +45,9 @@ def test_each_value_of_an_argument_meets_each_value_of_every_other(count, values
     quick = [case for case, is_quick in fixed_cases(op.inputs).items() if is_quick]
     for one, other in itertools.combinations(arguments, 2):
         assert len({(case.arg(one), case.arg(other)) for case in quick}) == len(values) ** 2
+
+
+def test_a_backward_pass_gets_strided_vectors():
+    inputs = Op("scale", lambda x, weight: x * weight, {"x": "M N", "weight": "N"}).inputs
+    weights = (inputs.call(case).tensors[1] for case in gradient_cases(inputs))
+    assert not all(blank(w.shape, w.layout, torch.float32, CPU).is_contiguous() for w in weights)

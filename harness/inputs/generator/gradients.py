@@ -82,3 +82,6 @@ def _strided_gradients(bases: BaseCases) -> CasesWithQuickFlag:
     for layout in ("transposed", "stepped", "expanded"):
         yield bases.plain.with_layout(input_count, layout), layout == "transposed"
     yield bases.plain.replace(layouts=["transposed"] * input_count), False
+    # Transposing leaves a vector contiguous.
+    if any(len(tensor.dims) == 1 for tensor in bases.signature.tensors):
+        yield bases.plain.replace(layouts=["stepped"] * input_count), False
