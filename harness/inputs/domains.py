@@ -139,12 +139,17 @@ def _for_predicate(request: TensorRequest, distribution: str) -> torch.Tensor:
 
 
 def from_stored(request: TensorRequest, stored: torch.Tensor) -> torch.Tensor:
-    """Return the values of the user's example, cut or repeated to the requested shape."""
+    """Return the values of the user's example, cut or repeated to the requested shape.
+
+    A module's weight that is constant, such as all ones, would hide whether it is used, so it gets
+    varied values. They keep its sign, and stay below 1 if it is, as a variance or a rate must.
+    """
     tensor, values = request.tensor, resized(stored, request.shape).to(request.device)
     is_weight = tensor.domain == Domain.STATE and values.is_floating_point() and values.numel()
-    if is_weight and values.min() == values.max():  # a weight of all ones hides whether it is used
+    if is_weight and values.min() == values.max():
         noise = make_values("unit", values.shape, (), torch.float32, request.seed, request.device)
-        values = values + noise - 0.5
+        is_fraction = 0 < values.abs().max() < 1
+        values = noise.copysign(values) if is_fraction else values + noise - 0.5
     return values.to(request.dtype)
 
 

@@ -51,3 +51,18 @@ def test_a_backward_pass_gets_strided_vectors():
     inputs = Op("scale", lambda x, weight: x * weight, {"x": "M N", "weight": "N"}).inputs
     weights = (inputs.call(case).tensors[1] for case in gradient_cases(inputs))
     assert not all(blank(w.shape, w.layout, torch.float32, CPU).is_contiguous() for w in weights)
+
+
+def test_a_modules_constant_fraction_is_varied_but_stays_between_0_and_1():
+    class Decay(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("variance", torch.full((64,), 0.05))
+            self.register_buffer("rate", torch.full((64,), 0.99))
+
+        def forward(self, x):
+            return x * self.variance.rsqrt() * (1 - self.rate).log()
+
+    inputs = Op("decay", Decay(), example=(torch.randn(4, 64),)).inputs
+    for buffer in inputs.make_tensors(inputs.signatures[0].case(), CPU)[1:]:
+        assert 0 < buffer.min() < buffer.max() < 1
