@@ -203,19 +203,20 @@ class OpInputs:
     def _uses_stored_values(self, case: Case, tensor: TensorParameter) -> bool:
         """Return whether a tensor gets its stored values in this case, and not generated ones.
 
-        Stored indices, offsets and lengths are valid only at the sizes of the example, so they are
-        generated anew if a size that they depend on has changed.
+        Stored indices, offsets, lengths and normalised rows are valid only at the sizes of the
+        example, so they are generated anew if a size that they depend on has changed.
         """
         if tensor.domain in (Domain.EXAMPLE, Domain.STATE):
             return True
         if case.values != STORED:
             return False
-        depends_on_sizes = tensor.total or (tensor.below and tensor.below.names)
-        if not depends_on_sizes:
-            return True
-        signature = self.signature(case)
-        structured = [t for t in signature.tensors if t.total] if tensor.total else [tensor]
-        dims = (dim for t in structured for dim in (*t.dims, t.total or t.below) if dim)
+        signature, dims = self.signature(case), list[Dim]()
+        if tensor.total:
+            dims = [dim for t in signature.tensors if t.total for dim in (*t.dims, t.total)]
+        elif tensor.below and tensor.below.names:
+            dims = [*tensor.dims, tensor.below]
+        elif tensor.domain in (Domain.PROBABILITIES, Domain.UNIT_NORM):
+            dims = [*tensor.dims[-1:]]
         sizes = signature.sizes_of(case)
         return all(
             sizes[n] == signature.size_named[n].example for dim in dims for n in dim.depends_on

@@ -66,3 +66,12 @@ def test_a_modules_constant_fraction_is_varied_but_stays_between_0_and_1():
     inputs = Op("decay", Decay(), example=(torch.randn(4, 64),)).inputs
     for buffer in inputs.make_tensors(inputs.signatures[0].case(), CPU)[1:]:
         assert 0 < buffer.min() < buffer.max() < 1
+
+
+def test_an_examples_probabilities_still_sum_to_1_when_it_is_shrunk():
+    example = (torch.randn(4, 8), torch.randn(4, 8).softmax(-1))
+    inputs = Op("loss", lambda x, p: -(x.log_softmax(-1) * p).sum(-1), example=example).inputs
+    stored = next(case for case in fixed_cases(inputs) if case.values == "example")
+    assert torch.equal(inputs.make_tensors(stored, CPU)[1], example[1])
+    shrunk = inputs.with_sizes(stored, {"N": 2})
+    torch.testing.assert_close(inputs.make_tensors(shrunk, CPU)[1].sum(-1), torch.ones(4))
