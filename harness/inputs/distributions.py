@@ -146,9 +146,11 @@ def _halves(elements: Elements) -> torch.Tensor:
 
 
 def _dtype_ends(elements: Elements) -> torch.Tensor:
-    """Return the dtype's largest and smallest integers, their neighbours, and -1, 0 and 1."""
-    info = torch.iinfo(elements.dtype)
-    ends = torch.tensor([info.max, info.min, info.max - 1, info.min + 1, -1, 0, 1])
+    """Return the dtype's largest and smallest values, those 1 further in, and -1, 0 and 1."""
+    is_float = elements.dtype.is_floating_point
+    info = torch.finfo(elements.dtype) if is_float else torch.iinfo(elements.dtype)
+    values = [info.max, info.min, info.max - 1, info.min + 1, -1, 0, 1]
+    ends = torch.tensor(values, dtype=elements.compute_dtype if is_float else torch.int64)
     return ends.to(elements.index.device)[elements.bits() % len(ends)]
 
 

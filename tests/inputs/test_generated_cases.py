@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness import Op
+from harness.inputs.distributions import DISTRIBUTIONS, make_values
 from harness.inputs.generator.drawn import drawn_cases
 from harness.inputs.generator.fixed import fixed_cases
 from harness.inputs.generator.gradients import gradient_cases
@@ -75,3 +76,8 @@ def test_an_examples_probabilities_still_sum_to_1_when_it_is_shrunk():
     assert torch.equal(inputs.make_tensors(stored, CPU)[1], example[1])
     shrunk = inputs.with_sizes(stored, {"N": 2})
     torch.testing.assert_close(inputs.make_tensors(shrunk, CPU)[1].sum(-1), torch.ones(4))
+
+
+def test_every_distribution_that_a_user_may_name_fills_a_float_tensor():
+    made = {name: make_values(name, (8, 9), (1,), torch.half, 0, CPU) for name in DISTRIBUTIONS}
+    assert made["dtype_ends"].unique().tolist() == [-65504, -1, 0, 1, 65504]
