@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness import Op
+from harness.frontends.loading import load_specs
 from harness.inputs.distributions import DISTRIBUTIONS, make_values
 from harness.inputs.generator.drawn import drawn_cases
 from harness.inputs.generator.fixed import fixed_cases
@@ -81,3 +82,9 @@ def test_an_examples_probabilities_still_sum_to_1_when_it_is_shrunk():
 def test_every_distribution_that_a_user_may_name_fills_a_float_tensor():
     made = {name: make_values(name, (8, 9), (1,), torch.half, 0, CPU) for name in DISTRIBUTIONS}
     assert made["dtype_ends"].unique().tolist() == [-65504, -1, 0, 1, 65504]
+
+
+def test_a_row_with_no_dtype_keeps_its_input_dtype():
+    inputs, row = load_specs()["log_softmax_backward"].inputs, {"input_dtype": "fp16"}
+    assert inputs.case_of_row((4, 8), "float32", row).arg("input_dtype") == "float16"
+    assert inputs.case_of_row((4, 8), "float16", row).arg("input_dtype") is None

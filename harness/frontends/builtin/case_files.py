@@ -7,7 +7,7 @@ arguments. The tracer is the part of the harness that logs the aten calls of a r
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ...model.case import FLOATS, INTEGERS, overlaps
+from ...model.case import FLOATS, INTEGERS, Case, overlaps
 from ...model.errors import HarnessError
 from ...project import cells
 from ...project.config import dtype_named
@@ -52,8 +52,9 @@ def row_of(traced: Mapping[str, Any]) -> dict[str, str] | None:
     }
 
 
-def arguments_in(op: "BuiltInOp", rank: int, row: Mapping[str, str]) -> dict[str, Any]:
-    """Return the arguments of the op that a row gives."""
+def arguments_in(op: "BuiltInOp", case: Case, row: Mapping[str, str]) -> dict[str, Any]:
+    """Return the arguments of the op that a row gives, for a case of the row's shape and dtype."""
+    rank = len(case.shape)
     argument_names = {choice.name for choice in op.choices(rank)}
     arguments: dict[str, Any] = {}
     dims = cells.dims_of(row.get("dim", ""), rank)
@@ -70,7 +71,7 @@ def arguments_in(op: "BuiltInOp", rank: int, row: Mapping[str, str]) -> dict[str
         arguments["lambd"] = cells.number("lambd", row["lambd"])
     if row.get("input_dtype") and "input_dtype" in argument_names:
         input_dtype = dtype_named(row["input_dtype"])
-        if input_dtype != dtype_named(row.get("dtype") or input_dtype):
+        if input_dtype != case.dtype:
             arguments["input_dtype"] = input_dtype
     if row.get("out_dtype"):
         if "dtype" not in argument_names:

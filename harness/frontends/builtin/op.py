@@ -120,7 +120,7 @@ class BuiltInOp(RowInputs, Spec):
     def case_of_row(self, shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]) -> Case:
         """Return the case for one line of a cases file. `row` has the text of each column."""
         case = self.case_of_shape(shape, dtype)
-        case = case.with_args(**case_files.arguments_in(self, len(case.shape), row))
+        case = case.with_args(**case_files.arguments_in(self, case, row))
         return case.replace(values=self.suited_distributions(case)[0])
 
     def describe(self) -> dict[str, Any]:
