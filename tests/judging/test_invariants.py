@@ -257,3 +257,33 @@ def test_a_python_number_that_changes_is_not_deterministic():
     )
     case = spec.inputs.signatures[0].case("float32", {"N": 33}).replace(invariant="deterministic")
     assert judge_invariant(drifting, case).fault("nondeterministic")
+
+
+def test_sequences_are_the_batch_when_queries_and_keys_have_their_own_offsets():
+    def attention(q, k, cu_q, cu_k):
+        out = torch.empty_like(q)
+        for i in range(len(cu_q) - 1):
+            rows, keys = slice(cu_q[i], cu_q[i + 1]), k[cu_k[i] : cu_k[i + 1]]
+            weights = torch.einsum("qhd,khd->qhk", q[rows], keys).softmax(-1)
+            out[rows] = torch.einsum("qhk,khd->qhd", weights, keys)
+        return out
+
+    def leaks_between_sequences(q, k, cu_q, cu_k):
+        return attention(q, k, cu_q, cu_k) + 0 * k.sum(0)
+
+    def depends_on_the_batch(q, k, cu_q, cu_k):
+        return attention(q, k, cu_q, cu_k) * (1 + 2**-23 * (len(cu_q) > 3))
+
+    offsets = torch.tensor([0, 3, 7, 12]), torch.tensor([0, 6, 11, 20])
+    example = (torch.randn(12, 2, 8), torch.randn(20, 2, 8), *offsets)
+    spec = harness.Op("attention", attention, example=example, dtypes=["float32"])
+    (signature,) = spec.inputs.signatures
+    case = signature.case(sizes={size.name: size.example for size in signature.sizes})
+
+    def status(function, invariant):
+        under_test = FunctionUnderTest(spec, function, adapter_for("cpu"))
+        return judge_invariant(under_test, case.replace(invariant=invariant)).status
+
+    assert status(attention, "isolation") == status(attention, "batch_invariant") == "pass"
+    assert status(leaks_between_sequences, "isolation") == "fault"
+    assert status(depends_on_the_batch, "batch_invariant") == "fault"

@@ -50,7 +50,8 @@ class Rows:
         signature: The signature of the real call. The small call may have another, since that of
             an aten call depends on which of its sizes are equal.
         size: The name of the size.
-        tokens: If it counts packed sequences, the name of the size that counts their tokens.
+        tokens: If it counts packed sequences, the sizes that count their tokens. Queries and keys
+            may each have their own.
         is_padding: Whether it is a capacity, which is cut short but still holds all the lengths.
         cuts_products: Whether a dim that is a product, such as `B*H`, is cut too. It must not be
             if it counts the pages of a cache.
@@ -62,7 +63,7 @@ class Rows:
     prepared: PreparedCase
     signature: Signature
     size: str
-    tokens: str = ""
+    tokens: tuple[str, ...] = ()
     is_padding: bool = False
     cuts_products: bool = True
     results: Mapping[str, tuple[int, str]] = field(default_factory=dict)
@@ -86,17 +87,18 @@ class Rows:
         """Return the positions of these rows, and of their tokens if they are packed, by size."""
         indices = {self.size: torch.tensor(list(rows), dtype=torch.long)}
         for tensor, parts in zip(self.parameters(case), values, strict=True):
-            if self.tokens and _total_split_by(tensor, self.size) == self.tokens:
+            total = _total_split_by(tensor, self.size)
+            if total in self.tokens and total not in indices:
                 ends = lengths_in(parts, tensor.domain).cumsum(0).tolist()
                 starts = [0, *ends]
                 tokens = [torch.arange(starts[row], ends[row]) for row in rows]
-                return {**indices, self.tokens: torch.cat(tokens)}
+                indices[total] = torch.cat(tokens)
         return indices
 
     def input_dim(self, tensor: TensorParameter) -> tuple[int, str] | None:
         """Return the dim along which a tensor is cut and its size's name, or None if it is not."""
         for index, dim in enumerate(tensor.dims):
-            for name in {self.size, self.tokens}.intersection(dim.names):
+            for name in {self.size, *self.tokens}.intersection(dim.names):
                 if self.cuts_products or dim == Dim((name,)):
                     return index, name
         return None
@@ -216,8 +218,10 @@ def _try_cutting_along(spec: Spec, case: Case, size: str, is_padding: bool) -> R
     inputs, signature = spec.inputs, spec.inputs.signature(case)
     if any(tensor.below and size in tensor.below.depends_on for tensor in signature.tensors):
         return None  # indices would point past the rows that are kept
-    tokens = next(filter(None, (_total_split_by(tensor, size) for tensor in signature.tensors)), "")
-    wanted = {size: _ROWS, tokens: _ROWS * _TOKENS_PER_ROW} if tokens else {size: _ROWS}
+    totals = (_total_split_by(tensor, size) for tensor in signature.tensors)
+    tokens = tuple(dict.fromkeys(filter(None, totals)))
+    # The token counts differ, so that a result's shape shows which of them it has.
+    wanted = {size: _ROWS} | {name: _ROWS * n for n, name in enumerate(tokens, _TOKENS_PER_ROW)}
     for starting_case in (inputs.miniature(case), case):
         small = signature.with_sizes(starting_case, wanted)
         count = signature.sizes_of(small)[size]
@@ -277,4 +281,5 @@ def independent_sizes(spec: Spec, case: Case) -> IndependentSizes:
     """Return the names of the op's batch size, its count of packed tokens, and its padding."""
     all_rows = rows_of(spec, case)
     batch, padding = batch_of(all_rows), next((r.size for r in all_rows if r.is_padding), "")
-    return IndependentSizes(batch.size if batch else "", batch.tokens if batch else "", padding)
+    tokens = batch.tokens[0] if batch and batch.tokens else ""
+    return IndependentSizes(batch.size if batch else "", tokens, padding)
