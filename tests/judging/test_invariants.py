@@ -14,12 +14,12 @@ from harness.devices.vendors.adapters import adapter_for
 from harness.inputs.hollow import HollowTensors
 from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.streams import judge_streams
-from harness.judging.invariants import graphs
+from harness.judging.invariants import batches, graphs
 from harness.judging.invariants.isolation import judge_isolation
 from harness.judging.invariants.judge import judge_invariant
 from harness.judging.invariants.rows import IndependentSizes
 from harness.judging.prepared_case import CPU, prepare_case
-from harness.model.faults import CaseEndedError
+from harness.model.faults import CaseEndedError, Obstacle, skipped
 from harness.model.settings import Settings
 from harness.runs.executing.job import open_job
 from harness.runs.planning.invariants import InvariantCases
@@ -287,3 +287,27 @@ def test_sequences_are_the_batch_when_queries_and_keys_have_their_own_offsets():
     assert status(attention, "isolation") == status(attention, "batch_invariant") == "pass"
     assert status(leaks_between_sequences, "isolation") == "fault"
     assert status(depends_on_the_batch, "batch_invariant") == "fault"
+
+
+def test_a_batch_that_needs_a_gpu_hides_no_fault_in_the_padding(monkeypatch):
+    def masked_sum(x, lengths):
+        return x.masked_fill(torch.arange(x.shape[1]) >= lengths[:, None], 0).sum(1)
+
+    def check(under_test, calls, sizes, real=batches._check_growing_batches):
+        if calls.rows.is_padding:
+            return real(under_test, calls, sizes)
+        return skipped(Obstacle.NO_GPU, "needs a GPU")
+
+    def make(B, S, dtype):  # noqa: N803
+        return torch.randn(B, S, dtype=dtype), harness.inputs.lengths(B, S)
+
+    monkeypatch.setattr(batches, "_check_growing_batches", check)
+    spec = harness.Op("masked_sum", masked_sum, make=make, dtypes=["float32"])
+    case = spec.inputs.signatures[0].case(sizes={"B": 4, "S": 40})
+
+    def status(function):
+        under_test = FunctionUnderTest(spec, function, adapter_for("cpu"))
+        return judge_invariant(under_test, case.replace(invariant="batch_invariant")).status
+
+    assert status(masked_sum) == "not_checked"
+    assert status(lambda x, n: masked_sum(x, n) * (1 + 2**-23 * (x.shape[1] > 8))) == "fault"

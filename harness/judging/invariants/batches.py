@@ -333,8 +333,10 @@ def judge_batches(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outc
             calls.values = rows.with_short_lengths(prepared.case, calls.values, batch_sizes[0])
         if len(batch_sizes) > 1:
             outcomes.append(outcome := _check_growing_batches(under_test, calls, batch_sizes))
-            if outcome.status is not Status.PASS:
+            if outcome.has_failed:
                 return outcome
     if not outcomes:
         return NO_BATCH
+    if unchecked := [outcome for outcome in outcomes if outcome.status is not Status.PASS]:
+        return unchecked[0]
     return Outcome(Status.PASS, reason="; ".join(outcome.reason for outcome in outcomes))
