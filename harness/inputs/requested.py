@@ -37,7 +37,10 @@ def _case_of(signature: Signature, shape: Sizes | Sequence[int], dtype: str) -> 
     case = signature.case(dtype if signature.dtypes[0] in FLOATS else "", sizes)
     for name, value in signature.sizes_of(case).items():
         if given.get(name, value) != value:
-            raise HarnessError(f"{signature.op} needs {signature.size_named[name]}")
+            raise HarnessError(
+                f"{signature.op} does not take {name}={given[name]} with the other sizes; "
+                f"it would take {name}={value}"
+            )
     return case
 
 

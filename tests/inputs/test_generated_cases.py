@@ -13,6 +13,7 @@ from harness.inputs.generator.fixed import fixed_cases
 from harness.inputs.generator.gradients import gradient_cases
 from harness.inputs.generator.timed import timed_cases
 from harness.inputs.layouts import blank
+from harness.model.errors import HarnessError
 
 CPU = torch.device("cpu")
 
@@ -88,3 +89,14 @@ def test_a_row_with_no_dtype_keeps_its_input_dtype():
     inputs, row = load_specs()["log_softmax_backward"].inputs, {"input_dtype": "fp16"}
     assert inputs.case_of_row((4, 8), "float32", row).arg("input_dtype") == "float16"
     assert inputs.case_of_row((4, 8), "float16", row).arg("input_dtype") is None
+
+
+def test_a_size_that_does_not_fit_the_others_is_refused_with_one_that_does():
+    def write(cache, slots, new):
+        cache[slots] = new
+
+    example = (torch.randn(16, 8), torch.tensor([9, 2, 14, 5, 0]), torch.randn(5, 8))
+    inputs = Op("write", write, example=example).inputs
+    cache, slots, _ = (tensor.dims[0].names[0] for tensor in inputs.signatures[0].tensors)
+    with pytest.raises(HarnessError, match=f"{cache}=10 with .* it would take {cache}=100"):
+        inputs.case_of_shape({cache: 10, slots: 100}, "float32")
