@@ -32,7 +32,7 @@ def exact_copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def other_bits(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Return a mask of the elements whose bits differ. One NaN is as good as another."""
+    """Return a mask of the elements whose bits differ. All NaNs count as equal."""
     differs = bits_of(a) != bits_of(b)
     return differs & ~(a.isnan() & b.isnan()) if a.is_floating_point() else differs
 

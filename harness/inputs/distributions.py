@@ -65,6 +65,7 @@ class Elements:
     def normal(self) -> torch.Tensor:
         """Return roughly normal values within +-3 that use every bit of the mantissa."""
         word = self.bits()
+        # The sum of three uniform 10-bit numbers is bell-shaped, and `fine` adds a fraction to it.
         bell = (word & 1023) + (word >> 10 & 1023) + (word >> 20 & 1023) - 1535
         fine = self.bits(1).to(self.compute_dtype) * 2.0**-31
         return (bell.to(self.compute_dtype) + fine) * 2.0**-9 * (1 - 2.0**-20 / 3)
@@ -164,6 +165,7 @@ def _huge_number(elements: Elements) -> float:
     return {torch.float16: 3e4, torch.float64: 1e17}.get(elements.dtype, 1e8)
 
 
+# The names are parts of case ids, and so cannot be changed.
 DISTRIBUTIONS: dict[str, Callable[[Elements], torch.Tensor]] = {
     "normal": lambda e: e.normal() * 2,
     "positive": lambda e: e.normal() * 0.25 + 1,
@@ -178,6 +180,7 @@ DISTRIBUTIONS: dict[str, Callable[[Elements], torch.Tensor]] = {
         e.one_per_row(), min(8.0 * math.isqrt(e.row_length), 3e4)
     ),
     "balanced": lambda e: (e.col % 2 * 2 - 1) * (e.col < e.row_length // 2 * 2),  # rows sum to 0
+    # exp(-16.7) is lost when it is added to 1 in float32, but many such terms together are not.
     "dust": lambda e: torch.where(e.one_per_row(), 0.0, -16.7),
     "full_range": lambda e: e.normal() * (torch.finfo(e.dtype).max * 0.125),
     "log_shares": _log_probabilities,
@@ -207,7 +210,7 @@ DISTRIBUTIONS: dict[str, Callable[[Elements], torch.Tensor]] = {
     "odd": _odd_integers,
     "small": lambda e: e.bits() % 4 * 2 + (1.5 if e.dtype.is_floating_point else 1),
     "signed": lambda e: (e.bits() % 4 * 2 + 1.5) * e.signs(),
-    "truthy": lambda e: torch.where(e.bits() % 2 == 0, 0.5, 256.0),
+    "truthy": lambda e: torch.where(e.bits() % 2 == 0, 0.5, 256.0),  # 0 as int8, but True
     "past_half": lambda e: e.bits() % 8 + 2048,  # integers that half precision rounds
     "integers": lambda e: e.bits() % (2 if e.dtype == torch.bool else 100),
     "ties": lambda e: (e.bits() % 5 - 2) * 0.75,

@@ -34,9 +34,10 @@ _FOR_ONE_TENSOR_AT_A_TIME = (
     "zero_rows",
     "tiny",
 )
+# These are given to all of a call's tensors at once, and never to one alone.
 ONLY_FOR_ALL_TENSORS = ("positive", "ties", "halves", "whole", "constant")
 FOR_ALL_TENSORS = (*ONLY_FOR_ALL_TENSORS, "tiny", "zero_rows")
-# The distributions to try besides the plain one: by domain, and for indices by which must differ.
+# The distributions to try besides the plain one, by a tensor's domain.
 _BY_DOMAIN = {
     Domain.POSITIVE: ("wide", "tiny", "constant"),
     Domain.PROBABILITIES: ("peak", "constant"),
@@ -47,6 +48,7 @@ _BY_DOMAIN = {
     Domain.INTEGERS: ("ends", "ties"),
     Domain.MASK: ("masked_start", "masked_end", "masked_rows"),
 }
+# The same for a tensor of indices, by which of them must differ.
 _BY_DISTINCTNESS = {
     Distinct.NO: ("repeated", "ends"),
     Distinct.WITHIN_ROWS: ("one_takes_all", "skewed"),

@@ -69,8 +69,9 @@ def in_range(
 ) -> torch.Tensor:
     """Return integers or indices from the tensor's `low` up to, but not including, its `below`.
 
-    Two distributions put other values in place of some: "from_the_end" uses negative indices, and
-    "ignored" uses those in `ignored`, such as an `ignore_index` of -100.
+    The distribution "ends" alternates between the two ends of that range, and "repeated" and
+    "ties" use only two values. Two others go outside the range: "from_the_end" mixes in negative
+    indices, and "ignored" mixes in those in `ignored`, such as an `ignore_index` of -100.
     """
     tensor, elements = request.tensor, request.elements()
     assert tensor.below

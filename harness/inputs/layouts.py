@@ -39,10 +39,13 @@ class Placement:
 def place(shape: Sequence[int], layout: str) -> Placement:
     """Return where the elements of a tensor of `shape` lie in memory under `layout`.
 
-    transposed   the dims in reverse order        permuted   dim 1 fastest, as in channels-last
-    stepped      every second element of each     padded     a gap after the last dim
-    offset       one element past an aligned one  expanded   the first dim above 1 has stride 0
-    windows      every stride is 1, so that rows overlap, as after `unfold`
+    transposed   The dims lie in memory in reverse order.
+    permuted     Dim 1 varies fastest, as in channels-last.
+    stepped      Every second element is used, and there is a gap after each dim.
+    padded       There is a gap after each row.
+    offset       It is contiguous, but starts one element past an aligned address.
+    expanded     The first dim that is longer than 1 has stride 0.
+    windows      Every stride is 1, so that rows overlap, as after `unfold`.
     """
     if explicit_strides := strides_in(layout):
         return Placement(tuple(shape), explicit_strides)

@@ -122,7 +122,7 @@ class OpInputs:
     # From a case to its call.
 
     def is_valid(self, case: Case) -> bool:
-        """Return whether the case is a call of this op that has one right answer."""
+        """Return whether the case is a call that this op takes, with one right answer."""
         return case.example < len(self.signatures) and self.signature(case).admits(case)
 
     def call(self, case: Case) -> Call:
@@ -292,8 +292,9 @@ class OpInputs:
     def with_short_loops(self, case: Case, max_ops: int = _MAX_LOOP_OPS) -> Case:
         """Return the case, with smaller sizes if Python loops in the reference would take too long.
 
-        The size that saves the most is cut to one more than the next lower power of two, and this
-        is repeated until the loops run at most `max_ops` torch ops, or as many as in the example.
+        The size that adds the most loop steps is cut to just past a lower power of two, as from
+        131 to 129 or from 129 to 65. This is repeated until the loops run at most `max_ops` torch
+        ops, or as many as in the example.
         """
         signature = self.signature(case)
         limit = max(max_ops, signature.loop_ops({s.name: s.example for s in signature.sizes}))
@@ -312,7 +313,7 @@ class OpInputs:
         return case
 
     def with_fitting_strides(self, case: Case) -> Case:
-        """Return the case, transposing each tensor whose explicit strides no longer fit it."""
+        """Return the case, with "transposed" for any explicit strides that no longer fit."""
         if not any(map(strides_in, case.layouts)):
             return case
         for index, tensor in enumerate(self.call(case.replace(layouts=())).tensors):

@@ -14,7 +14,7 @@ ABSENT = "None"  # a case has this as the value of an optional tensor that it le
 
 
 class Domain(TextEnum):
-    """The values that a tensor may hold."""
+    """The set of values that a tensor may hold."""
 
     ANY = "any"
     POSITIVE = "positive"
@@ -28,7 +28,7 @@ class Domain(TextEnum):
     INTEGERS = "integers"  # from a fixed range
     NUMBERS = "numbers"  # any integers of the dtype
     OFFSETS = "offsets"  # they rise from 0 to a total
-    ENDS = "ends"  # the same without the leading 0
+    ENDS = "ends"  # offsets without the leading 0
     COUNTS = "counts"  # they add up to a total
     LENGTHS = "lengths"  # each is at most a capacity
     MASK = "mask"
@@ -63,6 +63,7 @@ class TensorParameter:
         at_least: The name of a tensor of lengths or parts that its own are never shorter than.
         is_sorted: Whether its integers rise along each row, as (start, end) pairs do.
         has_padding_last: Whether negative integers come last in a sorted row, and not first.
+        distinct: Which of its indices must differ from one another.
         takes_zero: Whether its numbers may be 0, which those of a divisor may not.
         takes_negative_indices: Whether indices from `-below` on count from the end.
         ignored: Indices outside the range that have a meaning, or the arguments that give them.
@@ -136,7 +137,8 @@ class Choice:
 
     Attributes:
         labels: The values as a case holds them (see `label_of`). The simplest comes first.
-        is_option: Whether failures are grouped by whether it is given, whatever its value.
+        is_option: Whether a finding says only that it was given, as in `dtype=`, so that failures
+            with any of its values count as one.
         selects_dims: Whether it names the dims that the op works along.
         usual: The value that the label None stands for, if the harness chose to vary the argument.
         is_default: Whether `usual` is the reference's default, so that it is not passed at all.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-PIECE = 2**25  # the number of elements that a piece should have at most
+PIECE = 2**25  # the most elements that a piece should have
 
 
 def whole_rows(shape: Sequence[int], dims: Sequence[int]) -> Iterator[tuple[slice, ...]]:

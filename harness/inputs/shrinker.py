@@ -44,7 +44,7 @@ def shrink(inputs: OpInputs, case: Case, fails: Callable[[Case], bool], budget_s
     best, tried, deadline = case, {case}, time.monotonic() + budget_s
 
     def keep_if_failing(candidate: Case) -> bool:
-        """Make the candidate the best case if it is valid and still fails, and return if so."""
+        """Return whether the candidate is valid and still fails. If so, it becomes the best."""
         nonlocal best
         if candidate in tried or not inputs.is_valid(candidate):
             return False

@@ -19,7 +19,7 @@ from .traits import Trait
 
 S = TypeVar("S", bound="Signature")
 
-# A tensor whose elements share memory would no longer be in one of these domains.
+# A tensor in one of these domains would leave it if its elements shared memory, as when expanded.
 _NEED_DISTINCT_ELEMENTS = (
     *(Domain.EXAMPLE, Domain.MADE, Domain.SORTED, Domain.PROBABILITIES, Domain.UNIT_NORM),
     *(*PARTS, Domain.LENGTHS),
@@ -49,7 +49,8 @@ class Signature:
         extra_values: Further input distributions, which concern several tensors at once.
         is_predicate: Whether a result holds bools. Random inputs would nearly always give the same
             answer, so such an op gets input distributions of its own.
-        loop_steps: If the reference has Python loops, terms that add up to their number of ops.
+        loop_steps: If the reference has Python loops, terms whose sum is the number of torch ops
+            that they run, such as `(4*B, 9*B*T)`.
     """
 
     op: str
@@ -79,7 +80,7 @@ class Signature:
 
     @property
     def first_dims(self) -> Sequence[Dim]:
-        """Return the dims that a shape given by the user refers to."""
+        """Return the first tensor's dims, to which a shape given by the user refers."""
         return self.tensors[0].dims
 
     @functools.cached_property
@@ -92,9 +93,9 @@ class Signature:
         return sum(term.evaluate(sizes) for term in self.loop_steps)
 
     def is_batch(self, name: str) -> bool:
-        """Return whether a size is like a batch or a head.
+        """Return whether a size counts batches or heads, which kernels do not cut into tiles.
 
-        It is if it counts sequences or experts, or if it is never in a tensor's last two dims. But
+        It does if it counts sequences or experts, or if it is never in a tensor's last two dims. But
         if the layout is known to be `[B, T, H, D]`, H is a batch size and T is not.
         """
         sequence_counts = (t.dims[0] for t in self.tensors if t.total and t.dims)
@@ -111,10 +112,10 @@ class Signature:
 
     @functools.cached_property
     def _likely_token_count(self) -> Size | None:
-        """Return the T of a first tensor that may be `[B, T, H, D]`, if T looks like a batch.
+        """Return the first tensor's second size, if it seems to be the T of `[B, T, H, D]`.
 
-        It is told from the H of `[B, H, L, D]` by its name, or by exceeding the next dim in the
-        user's example.
+        By its position alone, it could be the H of `[B, H, L, D]`. It is taken for T by its name,
+        or if it exceeds the next dim in the user's example.
         """
         if not self.tensors or len(self.first_dims) < 4 or len(self.first_dims[1].names) != 1:
             return None
@@ -150,7 +151,7 @@ class Signature:
 
     @functools.cached_property
     def sequence_sizes(self) -> list[Size]:
-        """Return the batch size that may well be the T of `[B, T, H, D]`, as a list of 0 or 1."""
+        """Return the size, if any, that counts as a batch but may be the T of `[B, T, H, D]`."""
         return [size for size in self.batch_sizes if size == self._likely_token_count]
 
     def tiled_index(self, size: Size) -> int:

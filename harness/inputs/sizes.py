@@ -30,7 +30,7 @@ class Dim:
         return (*self.names, self.minus) if self.minus else self.names
 
     def added(self, sizes: Sizes) -> int:
-        """Return what is added to the product."""
+        """Return what is added to the product: `offset`, less the size that `minus` names."""
         return self.offset - (sizes[self.minus] if self.minus else 0)
 
     def evaluate(self, sizes: Sizes) -> int:

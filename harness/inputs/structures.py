@@ -56,7 +56,7 @@ _MAKE_STATE: contextvars.ContextVar[_MakeState | None] = contextvars.ContextVar(
 
 @contextlib.contextmanager
 def building(values: str) -> Iterator[list[StructureCall]]:
-    """Ask for the edge case that `values` names, and collect the calls that are made meanwhile."""
+    """Make this module's functions give the edge case that `values` names, and log their calls."""
     token = _MAKE_STATE.set(state := _MakeState(values))
     try:
         yield state.calls
@@ -204,7 +204,7 @@ def quantised(
     group: int | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return signed `[K, N]` weights of so many bits, as int8, and their positive scales.
+    """Return signed `[K, N]` weights of `bits` bits, as int8, and their positive scales.
 
     Parameters:
         group: The number of rows that share a scale. The scales are then `[K / group, N]`, and

@@ -38,7 +38,10 @@ _PAST_A_TILE = 100  # a size of at least this is taken to span more than one til
 
 
 class Topic(TextEnum):
-    """The sorts of trait by which findings in different ops are grouped, the most telling first."""
+    """The sorts of trait by which findings in different ops are grouped.
+
+    Those that say most about a failure's cause come first.
+    """
 
     STRIDES = "strides or offsets"
     EMPTY = "empty tensors"

@@ -189,7 +189,8 @@ class BuiltInOp(RowInputs, Spec):
     ) -> torch.Tensor:
         """Return the slack of a gradient that is `terms` minus a function of the rounded output.
 
-        The gradients of softmax and log_softmax are both such differences.
+        The gradients of softmax and log_softmax are both such differences. `terms` may not be
+        negative, which holds since a built-in op's `grad_output` is positive.
         """
         scale = terms + (terms + finite(gradient).abs()) * (1 + finite(backward.output).abs())
         return gradient_error(backward.inputs[0], self.row_dims(case), roundings=2) * scale

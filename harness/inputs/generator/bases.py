@@ -17,11 +17,11 @@ from ..sizes import Dim, Size
 
 
 class _BaseSizes(NamedTuple):
-    """The sizes of the base cases. Each list runs from the innermost size outwards."""
+    """The sizes of the base cases. Tiled sizes are listed from the innermost outwards."""
 
     odd_sized: Sequence[int]  # none fills a tile, and all differ, so that a mix-up shows
-    past_a_tile: Sequence[int]
-    odd_batches: Sequence[int]
+    past_a_tile: Sequence[int]  # the tiled sizes of `multi_tile`
+    odd_batches: Sequence[int]  # the batch sizes of `odd_sized`, from the outermost inwards
 
 
 _SIZES_FOR_MANY_CASES = _BaseSizes(
@@ -125,6 +125,7 @@ class BaseCases:
     ) -> Case:
         """Return a case whose tiled sizes have these values, as far as the op takes them.
 
+        `values` starts with the innermost size, and is repeated if there are more sizes.
         Some sizes may not go below the example's, and others, such as a window's, may not grow.
         """
         signature = self.signature

@@ -66,7 +66,7 @@ def _long_loops(inputs: OpInputs) -> CasesWithQuickFlag:
     yield from ((case, True) for case in bases.with_long_loops(LONG_LOOP_OPS))
     for case in bases.with_long_loops(2 * LONG_LOOP_OPS):
         yield case, False
-        # If the state decays as usual, it forgets what an earlier chunk has done wrong.
+        # A recurrence's state that decays as usual soon forgets an earlier chunk's error.
         for distribution in inputs.special_distributions(case):
             if distribution.endswith(("weakest_decay", "weakest_gate")):
                 yield (
@@ -189,7 +189,7 @@ def _tile_edge_cases(bases: BaseCases, size: Size) -> CasesWithQuickFlag:
     is_batch = size in bases.signature.batch_sizes
     for value in size.few_values or (_BATCH_EDGES if is_batch else _TILE_EDGES):
         yield bases.with_one_size(size, value), value in _QUICK_EDGES or bool(size.few_values)
-        if size.step > 1 and value > size.step:  # the multiple below the edge
+        if size.step > 1 and value > size.step:  # also try the multiple below the edge
             yield bases.with_one_size(size, value - size.step + 1), False
     for value in size.few_values:
         case = bases.signature.with_sizes(bases.odd_sized, {size.name: value})
@@ -394,7 +394,7 @@ def _mixed_tensor_cases(bases: BaseCases) -> CasesWithQuickFlag:
             {"shape": (*shape[:-1], 1)},
             {"shape": ()},
         ]
-        if all(operand.dims for operand in operands):  # a 0-d operand may or may not be rounded
+        if all(operand.dims for operand in operands):  # ops differ in how they cast a 0-d operand
             changes += [{"dtype": d} for d in (("float16", "int32") if is_float else ("int8",))]
         if number:
             changes.append({"number": 2.5 if is_float else 3})

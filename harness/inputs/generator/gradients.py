@@ -46,7 +46,7 @@ def gradient_cases(inputs: OpInputs) -> Mapping[Case, bool]:
 
 
 def _like_the_forward_cases(bases: BaseCases) -> CasesWithQuickFlag:
-    """Yield each dtype, each argument, each size, and the distributions that matter here."""
+    """Yield each dtype, each argument, each size, and the distributions that affect gradients."""
     signature, small = bases.signature, bases.odd_sized_one_batch
     for dtype in signature.dtypes:
         yield bases.plain.replace(dtype=dtype), dtype == bases.plain.dtype

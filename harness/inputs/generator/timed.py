@@ -65,7 +65,11 @@ def _realistic_limit(signature: Signature, name: str) -> int | None:
 
 
 def _grown_to(inputs: OpInputs, target: int, small: bool) -> Case:
-    """Return a case whose sizes were doubled until its largest input nears `target` elements."""
+    """Return a case whose sizes were doubled until its largest input nears `target` elements.
+
+    Batch sizes first grow to 4, unless `small`. The other sizes then grow together, and finally
+    each size grows alone.
+    """
     signature = inputs.signatures[0]
     batches = [name for name in signature.size_named if signature.is_batch(name)]
     others = [name for name in signature.size_named if name not in batches]
