@@ -95,8 +95,8 @@ class Signature:
     def is_batch(self, name: str) -> bool:
         """Return whether a size counts batches or heads, which kernels do not cut into tiles.
 
-        It does if it counts sequences or experts, or if it is never in a tensor's last two dims. But
-        if the layout is known to be `[B, T, H, D]`, H is a batch size and T is not.
+        It does if it counts sequences or experts, or if it is never in a tensor's last two dims.
+        But if the layout is known to be `[B, T, H, D]`, H is a batch size and T is not.
         """
         sequence_counts = (t.dims[0] for t in self.tensors if t.total and t.dims)
         if any(name in dim.names for dim in sequence_counts):

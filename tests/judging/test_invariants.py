@@ -298,7 +298,7 @@ def test_a_batch_that_needs_a_gpu_hides_no_fault_in_the_padding(monkeypatch):
             return real(under_test, calls, sizes)
         return skipped(Obstacle.NO_GPU, "needs a GPU")
 
-    def make(B, S, dtype):  # noqa: N803
+    def make(B, S, dtype):
         return torch.randn(B, S, dtype=dtype), harness.inputs.lengths(B, S)
 
     monkeypatch.setattr(batches, "_check_growing_batches", check)
