@@ -122,7 +122,7 @@ class OpInputs:
     # From a case to its call.
 
     def is_valid(self, case: Case) -> bool:
-        """Return whether the case is a call of this op that has one right answer."""
+        """Return whether the case is a call that this op takes, with one right answer."""
         return case.example < len(self.signatures) and self.signature(case).admits(case)
 
     def call(self, case: Case) -> Call:
@@ -203,19 +203,20 @@ class OpInputs:
     def _uses_stored_values(self, case: Case, tensor: TensorParameter) -> bool:
         """Return whether a tensor gets its stored values in this case, and not generated ones.
 
-        Stored indices, offsets and lengths are valid only at the sizes of the example, so they are
-        generated anew if a size that they depend on has changed.
+        Stored indices, offsets, lengths and normalised rows are valid only at the sizes of the
+        example, so they are generated anew if a size that they depend on has changed.
         """
         if tensor.domain in (Domain.EXAMPLE, Domain.STATE):
             return True
         if case.values != STORED:
             return False
-        depends_on_sizes = tensor.total or (tensor.below and tensor.below.names)
-        if not depends_on_sizes:
-            return True
-        signature = self.signature(case)
-        structured = [t for t in signature.tensors if t.total] if tensor.total else [tensor]
-        dims = (dim for t in structured for dim in (*t.dims, t.total or t.below) if dim)
+        signature, dims = self.signature(case), list[Dim]()
+        if tensor.total:
+            dims = [dim for t in signature.tensors if t.total for dim in (*t.dims, t.total)]
+        elif tensor.below and tensor.below.names:
+            dims = [*tensor.dims, tensor.below]
+        elif tensor.domain in (Domain.PROBABILITIES, Domain.UNIT_NORM):
+            dims = [*tensor.dims[-1:]]
         sizes = signature.sizes_of(case)
         return all(
             sizes[n] == signature.size_named[n].example for dim in dims for n in dim.depends_on
@@ -291,8 +292,9 @@ class OpInputs:
     def with_short_loops(self, case: Case, max_ops: int = _MAX_LOOP_OPS) -> Case:
         """Return the case, with smaller sizes if Python loops in the reference would take too long.
 
-        The size that saves the most is cut to one more than the next lower power of two, and this
-        is repeated until the loops run at most `max_ops` torch ops, or as many as in the example.
+        The size that adds the most loop steps is cut to just past a lower power of two, as from
+        131 to 129 or from 129 to 65. This is repeated until the loops run at most `max_ops` torch
+        ops, or as many as in the example.
         """
         signature = self.signature(case)
         limit = max(max_ops, signature.loop_ops({s.name: s.example for s in signature.sizes}))
@@ -311,7 +313,7 @@ class OpInputs:
         return case
 
     def with_fitting_strides(self, case: Case) -> Case:
-        """Return the case, transposing each tensor whose explicit strides no longer fit it."""
+        """Return the case, with "transposed" for any explicit strides that no longer fit."""
         if not any(map(strides_in, case.layouts)):
             return case
         for index, tensor in enumerate(self.call(case.replace(layouts=())).tensors):

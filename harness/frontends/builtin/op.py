@@ -120,7 +120,7 @@ class BuiltInOp(RowInputs, Spec):
     def case_of_row(self, shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]) -> Case:
         """Return the case for one line of a cases file. `row` has the text of each column."""
         case = self.case_of_shape(shape, dtype)
-        case = case.with_args(**case_files.arguments_in(self, len(case.shape), row))
+        case = case.with_args(**case_files.arguments_in(self, case, row))
         return case.replace(values=self.suited_distributions(case)[0])
 
     def describe(self) -> dict[str, Any]:
@@ -189,7 +189,8 @@ class BuiltInOp(RowInputs, Spec):
     ) -> torch.Tensor:
         """Return the slack of a gradient that is `terms` minus a function of the rounded output.
 
-        The gradients of softmax and log_softmax are both such differences.
+        The gradients of softmax and log_softmax are both such differences. `terms` may not be
+        negative, which holds since a built-in op's `grad_output` is positive.
         """
         scale = terms + (terms + finite(gradient).abs()) * (1 + finite(backward.output).abs())
         return gradient_error(backward.inputs[0], self.row_dims(case), roundings=2) * scale

@@ -18,6 +18,7 @@ from ..op_inputs import OpInputs
 from ..parameters import Domain
 from ..sizes import Size
 from .bases import BaseCases
+from .combinations import argument_combinations
 
 # Pairs `(case, is_quick)`.
 CasesWithQuickFlag = Iterator[tuple[Case, bool]]
@@ -41,7 +42,6 @@ _QUICK_EDGES = (0, 1, 17, 65)
 # The values at which a size is tried if the op gets few cases.
 _LONG_PRIME = 4099
 _FEW_EDGES = (_LONG_PRIME, 1, 0, 64, 1025, VERY_LONG)
-_MAX_COMBINATIONS = 32  # of the values of an op's arguments
 # The largest `OpInputs.work` (about the product of the sizes) at which the user's example is run as
 # it is: in any profile, and in the quick one.
 _MAX_EXAMPLE_WORK = 2**36
@@ -66,7 +66,7 @@ def _long_loops(inputs: OpInputs) -> CasesWithQuickFlag:
     yield from ((case, True) for case in bases.with_long_loops(LONG_LOOP_OPS))
     for case in bases.with_long_loops(2 * LONG_LOOP_OPS):
         yield case, False
-        # If the state decays as usual, it forgets what an earlier chunk has done wrong.
+        # A recurrence's state that decays as usual soon forgets an earlier chunk's error.
         for distribution in inputs.special_distributions(case):
             if distribution.endswith(("weakest_decay", "weakest_gate")):
                 yield (
@@ -187,17 +187,17 @@ def _size_cases(bases: BaseCases) -> CasesWithQuickFlag:
 def _tile_edge_cases(bases: BaseCases, size: Size) -> CasesWithQuickFlag:
     """Yield a case for each edge value of one size, and whether the quick profile runs it."""
     is_batch = size in bases.signature.batch_sizes
-    for value in size.allowed or (_BATCH_EDGES if is_batch else _TILE_EDGES):
-        yield bases.with_one_size(size, value), value in _QUICK_EDGES or bool(size.allowed)
-        if size.step > 1 and value > size.step:  # the multiple below the edge
+    for value in size.few_values or (_BATCH_EDGES if is_batch else _TILE_EDGES):
+        yield bases.with_one_size(size, value), value in _QUICK_EDGES or bool(size.few_values)
+        if size.step > 1 and value > size.step:  # also try the multiple below the edge
             yield bases.with_one_size(size, value - size.step + 1), False
-    for value in size.allowed:
+    for value in size.few_values:
         case = bases.signature.with_sizes(bases.odd_sized, {size.name: value})
         yield case.replace(dtype=bases.half_dtypes[0]), False
     if size in bases.signature.sequence_sizes:
         yield from ((bases.with_one_size(size, n), n in (65, 257)) for n in _SEQUENCE_EDGES)
         yield from ((case, True) for case in bases.with_each_choice(bases.with_one_size(size, 131)))
-    if is_batch or size.allowed:
+    if is_batch or size.few_values:
         return
     yield bases.with_one_size(size, LONG), True
     yield bases.with_one_size(size, VERY_LONG), False
@@ -216,13 +216,10 @@ def _tile_edge_cases(bases: BaseCases, size: Size) -> CasesWithQuickFlag:
 
 def _argument_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each value of each argument at several sizes, and combinations of the arguments."""
-    choices = bases.signature.choices
     if not bases.inputs.gets_many_cases:
         yield from ((case, False) for case in bases.with_each_choice(bases.odd_sized))
         return
-    combinations = list(itertools.product(*(choice.labels for choice in choices)))
-    for labels in combinations[:: math.ceil(len(combinations) / _MAX_COMBINATIONS)]:
-        arguments = {choice.name: label for choice, label in zip(choices, labels, strict=True)}
+    for arguments in argument_combinations(bases.signature.choices):
         yield bases.odd_sized.with_args(**arguments), True
     for start in (
         bases.plain,
@@ -397,7 +394,7 @@ def _mixed_tensor_cases(bases: BaseCases) -> CasesWithQuickFlag:
             {"shape": (*shape[:-1], 1)},
             {"shape": ()},
         ]
-        if all(operand.dims for operand in operands):  # a 0-d operand may or may not be rounded
+        if all(operand.dims for operand in operands):  # ops differ in how they cast a 0-d operand
             changes += [{"dtype": d} for d in (("float16", "int32") if is_float else ("int8",))]
         if number:
             changes.append({"number": 2.5 if is_float else 3})
@@ -411,7 +408,7 @@ def _gpu_only_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield grids past 65,535, offsets past 32 bits, side streams and a second GPU."""
     signature, first = bases.signature, bases.signature.tensors[0]
     for size in signature.batch_sizes:
-        if not size.allowed:
+        if not size.few_values:
             yield bases.with_one_size(size, VERY_LONG), False
     if first.dims and first.dims[0].names and bases.inputs.can_be_huge:
         outer = signature.size_named[first.dims[0].names[0]]

@@ -46,7 +46,7 @@ def gradient_cases(inputs: OpInputs) -> Mapping[Case, bool]:
 
 
 def _like_the_forward_cases(bases: BaseCases) -> CasesWithQuickFlag:
-    """Yield each dtype, each argument, each size, and the distributions that matter here."""
+    """Yield each dtype, each argument, each size, and the distributions that affect gradients."""
     signature, small = bases.signature, bases.odd_sized_one_batch
     for dtype in signature.dtypes:
         yield bases.plain.replace(dtype=dtype), dtype == bases.plain.dtype
@@ -58,11 +58,11 @@ def _like_the_forward_cases(bases: BaseCases) -> CasesWithQuickFlag:
     yield from ((case, True) for case in bases.with_each_choice(small))
     for size in signature.sizes:
         values: tuple[int, ...] = (0, 1, 5) if size in signature.batch_sizes else (0, 1, 257, 1025)
-        for value in size.allowed or ((2,) if size.broadcasts_to else values):
+        for value in size.few_values or ((2,) if size.broadcasts_to else values):
             yield bases.with_one_size(size, value), False
         if size in signature.sequence_sizes:
             yield bases.with_one_size(size, 131), True
-        if size in signature.tiled_sizes and not size.allowed:
+        if size in signature.tiled_sizes and not size.few_values:
             long = bases.with_one_size(size, LONG * 3 // 2)
             yield from ((case, case == long) for case in (long, *bases.with_each_choice(long)))
     for distribution in bases.inputs.special_distributions(small):
@@ -82,3 +82,6 @@ def _strided_gradients(bases: BaseCases) -> CasesWithQuickFlag:
     for layout in ("transposed", "stepped", "expanded"):
         yield bases.plain.with_layout(input_count, layout), layout == "transposed"
     yield bases.plain.replace(layouts=["transposed"] * input_count), False
+    # Transposing leaves a vector contiguous.
+    if any(len(tensor.dims) == 1 for tensor in bases.signature.tensors):
+        yield bases.plain.replace(layouts=["stepped"] * input_count), False
