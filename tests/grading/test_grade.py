@@ -196,3 +196,52 @@ def test_bad_arguments_are_refused(project, arguments, message):
     Path("mine.py").write_text(HONEST)
     answer = project.json("grade", *arguments)
     assert answer["exit_status"] == 2 and message in answer["error"]
+
+
+CACHE_REFERENCE = """\
+from dataclasses import dataclass
+from typing import NamedTuple
+import torch
+
+FIRST_FREE = 2
+
+@dataclass
+class Config:
+    weight: torch.Tensor
+
+class Step(NamedTuple):
+    x: torch.Tensor
+
+class Cache(torch.nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.register_buffer("data", torch.randn(4, size, device="cuda"))
+        self.used = 0
+
+    def forward(self, row):
+        self.data[FIRST_FREE + self.used] = row
+        self.used += 1
+        return self.data
+
+def generate_input(size, seed):
+    size = min(size, 300)
+    weight, x = torch.randn(size, device="cuda"), torch.randn(size, device="cuda")
+    return Config(weight), Step(x), Cache(size)
+
+def ref_kernel(data):
+    config, step, cache = data
+    return cache(step.x * config.weight).sum(0), cache.data
+"""
+CACHE_SUBMISSION = """\
+def custom_kernel(data):
+    config, step, cache = data
+    assert "ref_kernel" not in cache.forward.__globals__
+    return sum(cache({row})), cache.data
+"""
+
+
+def test_inputs_may_be_objects_of_the_problems_classes(grader, tmp_path):
+    (write_task(tmp_path) / "reference.py").write_text(CACHE_REFERENCE)
+    sources = [CACHE_SUBMISSION.format(row=row) for row in ("config.weight * step.x", "step.x")]
+    right, wrong = grader.grade_all(tmp_path, sources=sources)
+    assert (right.verdict, wrong.verdict) == ("correct", "wrong"), (right, wrong)

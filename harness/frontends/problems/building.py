@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import keystr
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from ...devices.emulation.host import OnTheHost
-from ...inputs.call import Call, TensorArg, named_leaves
+from ...inputs.call import Call, TensorArg
 from ...inputs.domains import PLAIN
 from ...judging.prepared_case import CPU, META
 from ...model.case import ORDER, Case
 from .draws import DrawTracker
+from .objects import opened
 from .problem import Problem, Workload
 
 SIGNED = "both_signs"  # free tensors that have no negative value are moved to be centred on 0
@@ -77,7 +78,7 @@ def build(
         np.random.seed(case.seed % 2**32)
         with META if device == META else contextlib.nullcontext():
             args = problem.make(workload, device, case.values != PLAIN)
-    paths, structure = named_leaves((args, {}))
+    paths, structure = tree_flatten_with_path(opened((args, {})))
     made = {path: leaf for path, leaf in paths if isinstance(leaf, torch.Tensor)}
     free, buffers = draws.free_among([*made.values()]), draws.unwritten_among([*made.values()])
     tensors = [tensor.detach().to(device) for tensor in made.values()]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...inputs.call import Call, tensors_in
 from ...judging.contract import Contract, Effects, ResultType, observe
@@ -28,6 +28,7 @@ from .definition import Definition
 from .gpu_mode import GpuModeTask
 from .inputs import REDUCED, ProblemInputs
 from .kernelbench import KernelBenchProblem
+from .objects import opened
 from .problem import Problem
 
 _PROBLEM_CLASSES: dict[Format, Callable[[ProblemSource], Problem]] = {
@@ -155,7 +156,8 @@ class ProblemOp(Op):
         """Replace each output buffer among the arguments, so that only what is returned counts."""
         if not self.buffers:
             return args
-        tensors = tensors_in(args)
+        args = opened(args)
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         buffers = {id(tensors[index]) for index in self.buffers if index < len(tensors)}
         return tree_map_only(
             torch.Tensor, lambda x: torch.zeros_like(x) if id(x) in buffers else x, args

@@ -20,6 +20,8 @@ from ...inputs.sizes import Size, Sizes
 from ...model.grade import ProblemSource, digest
 from .convention import Convention
 
+MODULE_PREFIX = "_harness_problem_"  # of the names under which a problem's files are imported
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -103,7 +105,7 @@ class Problem(abc.ABC):
 
 def module_from(text: str, path: str, code: CodeType | None = None) -> ModuleType:
     """Run a problem's source as a new module. Triton can read it, although no file holds it."""
-    module = ModuleType(f"_harness_problem_{digest(text)}")
+    module = ModuleType(MODULE_PREFIX + digest(text))
     module.__file__ = path
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
     sys.modules[module.__name__] = module

@@ -14,6 +14,7 @@ from typing import Any
 from ...devices.emulation.host import OnTheHost
 from ...devices.vendors.adapters import Adapter
 from ...frontends.problems.convention import ready_call
+from ...frontends.problems.objects import is_defined_by_a_problem, opened
 from ...frontends.problems.op import PreparedProblemCase, ProblemOp
 from ...judging.oracles.bound import as_tensor, flatten
 from ...model.faults import CaseEndedError, Obstacle, not_checked
@@ -99,15 +100,12 @@ class SolutionRunner:
 
     def _arguments(self, prepared: PreparedProblemCase) -> messages.Arguments:
         """Copy a call's input tensors into the shared memory, and return their description."""
-        for leaf in prepared.call.leaves:
-            # The problem's code is imported under this name, and the solution's process lacks it.
-            if type(leaf).__module__.startswith("_harness_problem"):
-                raise not_checked(
-                    f"an input is a {type(leaf).__name__}, a class of the reference's"
-                )
+        for leaf in filter(is_defined_by_a_problem, prepared.call.leaves):  # such as a function
+            raise not_checked(f"an input of the type {type(leaf).__name__} needs the problem's code")
         locations = [self.process.buffer.put(tensor) for tensor in prepared.values]
         destinations = prepared.spec.problem.destinations(prepared.case.sizes)
-        return messages.Arguments(prepared.call.described()[0], locations, destinations)
+        described = opened(prepared.call.described()[0], for_solution=True)
+        return messages.Arguments(described, locations, destinations)
 
     def call(
         self, prepared: PreparedProblemCase, skips_kernels: bool
