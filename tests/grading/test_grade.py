@@ -245,3 +245,13 @@ def test_inputs_may_be_objects_of_the_problems_classes(grader, tmp_path):
     sources = [CACHE_SUBMISSION.format(row=row) for row in ("config.weight * step.x", "step.x")]
     right, wrong = grader.grade_all(tmp_path, sources=sources)
     assert (right.verdict, wrong.verdict) == ("correct", "wrong"), (right, wrong)
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [("b", "wrong"), ("layer.bias", "not_checked")])
+def test_initial_weights_make_a_reference_random_only_if_used(grader, tmp_path, weight, verdict):
+    lines = f"""layer = torch.nn.Linear(1, len(a), device="cuda").to(a.device, a.dtype)
+    layer.bias = torch.nn.Parameter({weight})
+    out[...] = a + layer.bias.detach()"""
+    reference = write_task(tmp_path) / "reference.py"
+    reference.write_text(reference.read_text().replace("out[...] = a.abs() + b", lines))
+    assert grader.grade(tmp_path, source=SUBMISSION.format(formula="a - b")).verdict == verdict

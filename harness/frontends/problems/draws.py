@@ -1,7 +1,8 @@
 """Watching a problem's generator, to learn which of its tensors may be given other values.
 
 A problem is a benchmark exercise, and its generator is its own code for making inputs. Its domain
-is the inputs that a solution must handle. A "draw" is the result of an op such as `randn`.
+is the inputs that a solution must handle. A "draw" is the result of an op such as `randn`. The
+reference's draws are watched too, to learn whether its results are random.
 """
 
 import math
@@ -22,6 +23,10 @@ _SCALABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 def _key(tensor: torch.Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def _keys_in(tree: Any) -> list[StorageWeakRef]:
+    return [_key(x) for x in tree_leaves(tree) if torch.is_tensor(x) and x.layout == torch.strided]
 
 
 class TooLargeError(Exception):
@@ -65,10 +70,7 @@ class DrawTracker(QuietMode):
         if func.is_view:
             return result
         name = func.overloadpacket.__name__.removesuffix("_")
-        operands, results = (
-            [_key(x) for x in tree_leaves(side) if torch.is_tensor(x) and x.layout == torch.strided]
-            for side in ((args, kwargs), result)
-        )
+        operands, results = _keys_in((args, kwargs)), _keys_in(result)
         draws = [self._draw_of[key] for key in operands if key in self._draw_of]
         draw = None
         if name in _DRAWS:
@@ -97,3 +99,30 @@ class DrawTracker(QuietMode):
     def unwritten_among(self, tensors: list[torch.Tensor]) -> list[int]:
         """Return the indices of the tensors that were only allocated, as buffers for results."""
         return [index for index, tensor in enumerate(tensors) if _key(tensor) in self._unwritten]
+
+
+class InitialWeightsTracker(QuietMode):
+    """Finds out whether a reference's only draws are initial weights that it never uses.
+
+    Some references build an `nn.Linear` in each call, and replace its random weights by inputs.
+    They advance the random generator, although their results are not random.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._weights: set[StorageWeakRef] = set()
+        self._uses_a_draw = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        reads_weights = not self._weights.isdisjoint(_keys_in((args, kwargs)))
+        if name in ("uniform_", "normal_") or (name == "_to_copy" and reads_weights):
+            self._weights.update(_keys_in(result))  # as `nn.init` and `Module.to` make them
+        elif not func.is_view:
+            self._uses_a_draw |= reads_weights or torch.Tag.nondeterministic_seeded in func.tags
+        return result
+
+    def drew_only_unused_weights(self, results: Any) -> bool:
+        """Return the answer for the call that was watched, given its results."""
+        is_used = self._uses_a_draw or not self._weights.isdisjoint(_keys_in(results))
+        return bool(self._weights) and not is_used

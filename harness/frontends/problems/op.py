@@ -25,6 +25,7 @@ from ..user.reference_calls import calling_reference
 from .building import GeneratedInputs
 from .convention import ModuleCaller, ready_call
 from .definition import Definition
+from .draws import InitialWeightsTracker
 from .gpu_mode import GpuModeTask
 from .inputs import REDUCED, ProblemInputs
 from .kernelbench import KernelBenchProblem
@@ -95,9 +96,15 @@ class PreparedProblemCase(PreparedCase):
     def returned(self) -> Any:
         return self._observed[1]
 
-    @property
+    @functools.cached_property
     def is_random(self) -> bool:
-        return self._observed[2]
+        """Return whether the results may depend on random numbers that the reference draws."""
+        if not self._observed[2]:
+            return False
+        tensors = self.tensors(self.adapter.device)
+        with InitialWeightsTracker() as tracker:
+            results = self.reference(tensors)
+        return not tracker.drew_only_unused_weights(results)
 
     @functools.cached_property
     def result_types(self) -> dict[str, ResultType]:
