@@ -255,3 +255,29 @@ def test_initial_weights_make_a_reference_random_only_if_used(grader, tmp_path, 
     reference = write_task(tmp_path) / "reference.py"
     reference.write_text(reference.read_text().replace("out[...] = a.abs() + b", lines))
     assert grader.grade(tmp_path, source=SUBMISSION.format(formula="a - b")).verdict == verdict
+
+
+QR_REFERENCE = """\
+import torch
+
+def generate_input(size, seed):
+    return torch.randn(4, 4, device="cuda")
+
+def ref_kernel(a):
+    return tuple(torch.linalg.qr(a))
+
+def check_implementation(a, output):
+    q, r = output
+    return torch.allclose(q @ r, a, atol=1e-4) and {further_check}, ""
+"""
+
+
+@pytest.mark.parametrize(
+    ("further_check", "verdict"),
+    [("torch.allclose(q.T @ q, torch.eye(4, device='cuda'), atol=1e-4)", "correct"), ("1 / 0", "not_checked")],
+)
+def test_a_tasks_checker_decides_only_if_it_runs(grader, tmp_path, further_check, verdict):
+    reference = QR_REFERENCE.format(further_check=further_check)
+    (write_task(tmp_path) / "reference.py").write_text(reference)
+    source = "import torch\ndef custom_kernel(a): return [-x for x in torch.linalg.qr(a)]"
+    assert grader.grade(tmp_path, source=source).verdict == verdict

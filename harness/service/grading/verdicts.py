@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
+from ...devices.emulation.host import OnTheHost
 from ...frontends.problems.op import PreparedProblemCase
 from ...inputs.bits import bits_of
 from ...judging.checks.guards import HUGE, NAN
@@ -106,7 +107,8 @@ def passes_own_tolerance(prepared: PreparedProblemCase, results: Results) -> boo
     if shape_and_dtype_faults(prepared, results):
         return False
     names = iter(flatten(prepared.returned))
-    with contextlib.suppress(Exception), torch.no_grad():
+    device = contextlib.nullcontext() if prepared.adapter.on_gpu else OnTheHost()
+    with contextlib.suppress(Exception), torch.no_grad(), device:
         actual = tree_map(lambda leaf: results.get(next(names), leaf), prepared.returned)
         problem, workload = prepared.spec.problem, prepared.spec.inputs.workload(prepared.case)
         tensors = (
@@ -156,10 +158,11 @@ def judge_results(
         if is_out_of_memory(error):
             outcome = skipped(Obstacle.MEMORY, NO_ROOM)
     if outcome.status is not Status.PASS and _is_a_factorisation(prepared):
-        if not prepared.spec.problem.checks_itself():
+        has_a_checker = prepared.spec.problem.checks_itself()
+        if not has_a_checker or (is_accepted := passes_own_tolerance(prepared, results)) is None:
             return skipped(Obstacle.NO_SINGLE_ANSWER, "a factorisation has many right answers")
         fault = Fault(Kind.WRONG_VALUE, "the problem's own checker rejects the factorisation")
-        return _PASS if passes_own_tolerance(prepared, results) else outcome_of([fault])
+        return _PASS if is_accepted else outcome_of([fault])
     return outcome
 
 
