@@ -281,3 +281,20 @@ def test_a_tasks_checker_decides_only_if_it_runs(grader, tmp_path, further_check
     (write_task(tmp_path) / "reference.py").write_text(reference)
     source = "import torch\ndef custom_kernel(a): return [-x for x in torch.linalg.qr(a)]"
     assert grader.grade(tmp_path, source=source).verdict == verdict
+
+
+def test_a_scalar_that_repeats_an_axis_changes_with_it(grader, tmp_path):
+    definition = {
+        "name": "double",
+        "axes": {"n": {"type": "var"}},
+        "inputs": {"x": {"shape": ["n"], "dtype": "float32"}, "count": {"dtype": "int32"}},
+        "outputs": {"y": {"shape": ["n"], "dtype": "float32"}},
+        "reference": "def run(x, count): return x * 2",
+    }
+    workloads = [
+        {"axes": {"n": n}, "inputs": {"count": {"type": "scalar", "value": n}}} for n in (4, 8)
+    ]
+    (tmp_path / "definition.json").write_text(json.dumps(definition))
+    (tmp_path / "workload.jsonl").write_text("\n".join(map(json.dumps, workloads)))
+    grade = grader.grade(tmp_path, source="def run(x, count): return x[:count] * 2")
+    assert grade.verdict == "correct", grade

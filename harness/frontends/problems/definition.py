@@ -8,6 +8,7 @@ one listed call, with a value for each variable axis.
 import ast
 import functools
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -96,6 +97,7 @@ class Definition(Problem):
             for given in source.workloads
         ] or self._made_up_workloads(variable)
         self.axes = [self._axis(name, axes[name].get("description") or "") for name in variable]
+        self._axis_of_scalar = self._scalars_that_repeat_axes(variable)
         self.parameter_names = list(self._inputs)
         entry_points = ("run", source.name, "kernel_function", "custom_kernel", "forward")
         self.convention = Convention(entry_points, tuple(self._outputs), len(self._inputs))
@@ -110,6 +112,20 @@ class Definition(Problem):
         steps = [int(step) for step in _MULTIPLE.findall(description) if int(step)]
         step = next((step for step in steps if math.gcd(*listed) % step == 0), 1)
         return Size(name, listed[0], step=step, takes_zero=False)
+
+    def _scalars_that_repeat_axes(self, variable: list[str]) -> dict[str, str]:
+        """Return the variable axis of each scalar input that only passes that size as a number.
+
+        Such a scalar equals the axis in every workload. That may be chance if the size never
+        changes, so the scalar's name must then begin with the axis's, as `batch_size_scalar` does.
+        """
+        found = {}
+        for name, axis in itertools.product(self._inputs, sorted(variable, key=len)):
+            given = [w.given.get("inputs", {}).get(name, {}).get("value") for w in self.workloads]
+            is_equal = given == [workload.sizes[axis] for workload in self.workloads]
+            if is_equal and (name.startswith(axis) or (len(set(given)) > 1 and name not in found)):
+                found[name] = axis
+        return found
 
     def _note_generated_inputs(self) -> None:
         """Add a note for the user if a missing scalar or file has to be made up."""
@@ -194,6 +210,7 @@ class Definition(Problem):
         """
         axes, given = self._all_axes(workload.sizes), workload.given.get("inputs", {})
         made = {name: x["value"] for name, x in given.items() if x.get("type") == "scalar"}
+        made |= {name: axes[axis] for name, axis in self._axis_of_scalar.items()}
         if self._generator:
             known = {**workload.given.get("axes", {}), **axes, **made}  # some are never declared
             generated = getattr(self._module, self._generator)(known, device)
@@ -215,9 +232,11 @@ class Definition(Problem):
         return tuple(made[name] for name in self._inputs)
 
     def sizes_in(self, args: Sequence[Any]) -> Sizes:
-        """Return the value of each variable axis, as the arguments' shapes show it."""
+        """Return the value of each variable axis, as the arguments show it."""
         sizes = dict(self.workloads[0].sizes)
-        for tensor, arg in zip(self._inputs.values(), args, strict=True):
+        for (name, tensor), arg in zip(self._inputs.items(), args, strict=True):
+            if name in self._axis_of_scalar:
+                sizes[self._axis_of_scalar[name]] = arg
             dims = zip(tensor.get("shape") or (), getattr(arg, "shape", ()), strict=False)
             sizes |= {dim: size for dim, size in dims if dim in sizes}
         return sizes
