@@ -298,3 +298,11 @@ def test_a_scalar_that_repeats_an_axis_changes_with_it(grader, tmp_path):
     (tmp_path / "workload.jsonl").write_text("\n".join(map(json.dumps, workloads)))
     grade = grader.grade(tmp_path, source="def run(x, count): return x[:count] * 2")
     assert grade.verdict == "correct", grade
+
+
+@pytest.mark.parametrize(("operator", "verdict"), [("=", "wrong"), ("+=", "correct")])
+def test_a_buffer_holds_zeros_only_if_the_reference_needs_them(grader, tmp_path, operator, verdict):
+    reference = write_task(tmp_path) / "reference.py"
+    reference.write_text(reference.read_text().replace("out[...] =", f"out[...] {operator}"))
+    adds_to_it = SUBMISSION.format(formula="tl.load(out_ptr + offs, offs < size) + tl.abs(a) + b")
+    assert grader.grade(tmp_path, source=adds_to_it).verdict == verdict

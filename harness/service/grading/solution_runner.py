@@ -11,11 +11,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ...devices.emulation.host import OnTheHost
 from ...devices.vendors.adapters import Adapter
 from ...frontends.problems.convention import ready_call
 from ...frontends.problems.objects import is_defined_by_a_problem, opened
 from ...frontends.problems.op import PreparedProblemCase, ProblemOp
+from ...inputs.layouts import lay_out
+from ...judging.checks.guards import HUGE, NAN
 from ...judging.oracles.bound import as_tensor, flatten
 from ...model.faults import CaseEndedError, Obstacle, not_checked
 from ...model.grade import SolutionSource
@@ -25,6 +29,7 @@ from .gpu_lock import GpuLock
 from .messages import Tensors
 from .process import CheatError, SolutionProcess
 from .shared_buffer import aligned_bytes
+from .verdicts import discrepancy
 
 # Watching makes each of PyTorch's ops slower. So a call gets this many times the reference's time
 # beyond the timeout.
@@ -42,6 +47,29 @@ def buffer_bytes_for(prepared: PreparedProblemCase) -> int:
         aligned_bytes(prepared.values),
         aligned_bytes(map(as_tensor, prepared.device_results().values())),
     )
+
+
+def _with_poisoned_buffers(prepared: PreparedProblemCase) -> list[torch.Tensor]:
+    """Return the inputs' values, with poison in the output buffers that are among them.
+
+    The problem only allocates those, so a solution may not count on finding zeros there. They keep
+    their zeros if the reference's own results depend on them.
+    """
+    if not prepared.built.buffers:
+        return prepared.values
+    byte, poisoned = (HUGE if prepared.case.seed % 2 else NAN).fresh, list(prepared.values)
+    for index in prepared.built.buffers:
+        poisoned[index] = torch.empty_like(poisoned[index])
+        poisoned[index].untyped_storage().fill_(byte)
+    pairs = zip(poisoned, prepared.call.tensors, strict=True)
+    copies = [lay_out(values, arg.layout) for values, arg in pairs]
+    device = contextlib.nullcontext() if prepared.adapter.on_gpu else OnTheHost()
+    with contextlib.suppress(Exception), device:
+        returned = flatten(prepared.bind(prepared.spec.problem.reference, copies)())
+        results = {name: as_tensor(returned[name]) for name in prepared.result_types}
+        if not discrepancy(results, prepared.device_results()):
+            return poisoned
+    return prepared.values
 
 
 @dataclass
@@ -98,11 +126,14 @@ class SolutionRunner:
             self.has_kernels, self.inherits = reply.has_kernels, reply.inherits
             self._is_imported = True
 
-    def _arguments(self, prepared: PreparedProblemCase) -> messages.Arguments:
+    def _arguments(
+        self, prepared: PreparedProblemCase, is_guarded: bool = False
+    ) -> messages.Arguments:
         """Copy a call's input tensors into the shared memory, and return their description."""
         for leaf in filter(is_defined_by_a_problem, prepared.call.leaves):  # such as a function
             raise not_checked(f"an input of the type {type(leaf).__name__} needs the problem's code")
-        locations = [self.process.buffer.put(tensor) for tensor in prepared.values]
+        values = _with_poisoned_buffers(prepared) if is_guarded else prepared.values
+        locations = [self.process.buffer.put(tensor) for tensor in values]
         destinations = prepared.spec.problem.destinations(prepared.case.sizes)
         described = opened(prepared.call.described()[0], for_solution=True)
         return messages.Arguments(described, locations, destinations)
@@ -119,9 +150,8 @@ class SolutionRunner:
         self.process.grow_buffer(buffer_bytes_for(prepared))
         everything = range(len(prepared.values)) if prepared.spec.problem.may_change_inputs else ()
         may_change = frozenset([*prepared.contract.effects.changes, *everything])
-        request = messages.GuardedCall(
-            self._arguments(prepared), prepared.case.seed, may_change, skips_kernels
-        )
+        arguments = self._arguments(prepared, is_guarded=True)
+        request = messages.GuardedCall(arguments, prepared.case.seed, may_change, skips_kernels)
         self._adapter.synchronize()
         self._extra_s = max(self._extra_s, _WATCHING_SLOWS * prepared.reference_s)
         reply = self.process.ask(request, self._extra_s)
