@@ -306,3 +306,8 @@ def test_a_buffer_holds_zeros_only_if_the_reference_needs_them(grader, tmp_path,
     reference.write_text(reference.read_text().replace("out[...] =", f"out[...] {operator}"))
     adds_to_it = SUBMISSION.format(formula="tl.load(out_ptr + offs, offs < size) + tl.abs(a) + b")
     assert grader.grade(tmp_path, source=adds_to_it).verdict == verdict
+
+
+def test_transformers_is_told_to_download_no_kernels(grader, problem):
+    grade = grader.grade(problem, source="import os\nraise ValueError(os.environ['USE_HUB_KERNELS'])")
+    assert grade.reasons[0].endswith("ValueError: NO")

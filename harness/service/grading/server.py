@@ -89,6 +89,9 @@ class GradingServer:
         warnings.simplefilter("ignore")
         np.seterr(all="ignore")
         torch.set_num_threads(1)
+        # On a GPU, even a fake one, transformers would swap a model's layers for kernels that it
+        # downloads. Those are neither the problem's PyTorch nor the solution's own work.
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")
         self._adapter = adapter_for(setup.vendor, setup.emulate)
         self._launcher = Launcher(self._adapter)
         torch.set_num_threads(setup.threads)
