@@ -274,7 +274,10 @@ def check_implementation(a, output):
 
 @pytest.mark.parametrize(
     ("further_check", "verdict"),
-    [("torch.allclose(q.T @ q, torch.eye(4, device='cuda'), atol=1e-4)", "correct"), ("1 / 0", "not_checked")],
+    [
+        ("torch.allclose(q.T @ q, torch.eye(4, device='cuda'), atol=1e-4)", "correct"),
+        ("1 / 0", "not_checked"),
+    ],
 )
 def test_a_tasks_checker_decides_only_if_it_runs(grader, tmp_path, further_check, verdict):
     reference = QR_REFERENCE.format(further_check=further_check)
@@ -309,5 +312,7 @@ def test_a_buffer_holds_zeros_only_if_the_reference_needs_them(grader, tmp_path,
 
 
 def test_transformers_is_told_to_download_no_kernels(grader, problem):
-    grade = grader.grade(problem, source="import os\nraise ValueError(os.environ['USE_HUB_KERNELS'])")
+    grade = grader.grade(
+        problem, source="import os\nraise ValueError(os.environ['USE_HUB_KERNELS'])"
+    )
     assert grade.reasons[0].endswith("ValueError: NO")

@@ -77,11 +77,12 @@ def opened(tree: Any, for_solution: bool = False) -> Any:
         if (attributes := _attributes(leaf)) is None:
             return tuple(leaf) if isinstance(leaf, torch.Size) else leaf
         inside = opened(attributes, for_solution)
+        its_class: type = type(leaf)
         if is_defined_by_a_problem(leaf):
-            return _OpenedObject(_source_of(type(leaf)) if for_solution else type(leaf), inside)
+            return _OpenedObject(_source_of(its_class) if for_solution else its_class, inside)
         leaves = pytree.tree_leaves(inside, is_leaf=lambda node: isinstance(node, _OpenedObject))
         must_open = any(isinstance(x, torch.Tensor | TensorArg | _OpenedObject) for x in leaves)
-        return _OpenedObject(type(leaf), inside) if must_open else leaf
+        return _OpenedObject(its_class, inside) if must_open else leaf
 
     return pytree.tree_map(open_leaf, tree, is_leaf=is_defined_by_a_problem)
 
@@ -108,6 +109,7 @@ def _source_of(problem_class: type) -> _ClassSource:
     """Return the statements of a class's module that define it, and those that they depend on."""
     path = str(sys.modules[problem_class.__module__].__file__)
     statements = ast.parse("".join(linecache.getlines(path))).body
+    # `from __future__ import annotations` and star imports are needed without being named.
     needed, kept = {problem_class.__name__, "annotations", "*"}, list[ast.stmt]()
     while new := [s for s in statements if s not in kept and needed & _names_bound_by(s)]:
         kept += new

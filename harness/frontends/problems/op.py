@@ -208,7 +208,7 @@ class ProblemOp(Op):
 
         Other ops infer their inputs here. A problem states its own, so this returns None.
         """
-        notes = [*self.problem.notes, *[REDUCED] * self.inputs.is_reduced]
+        notes = [*self.problem.notes, REDUCED] if self.inputs.is_reduced else self.problem.notes
         caveats = tuple(f"{self.name}: {note}." for note in notes)
         self.inputs.signatures = [dataclasses.replace(self.inputs.signatures[0], caveats=caveats)]
 

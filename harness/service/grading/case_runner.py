@@ -182,9 +182,7 @@ class CaseRunner:
             raise not_checked(reason, Obstacle.REFERENCE_REFUSES)
         if not prepared.result_types:
             raise not_checked("the reference returns no tensor", Obstacle.REFERENCE_REFUSES)
-        has_changed_values = (
-            checked.case.values != PLAIN
-        )  # PLAIN: as the problem's generator makes them
+        has_changed_values = checked.case.values != PLAIN  # from those that the generator makes
         if has_changed_values and _overflows(prepared):
             raise not_checked("the reference overflows", Obstacle.NO_SINGLE_ANSWER)
         self.buffer_bytes[checked.case.replace(seed=0)] = buffer_bytes_for(prepared)

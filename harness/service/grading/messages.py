@@ -39,9 +39,9 @@ class TensorLocation(msgspec.Struct, frozen=True):
 class Arguments:
     """The arguments of one call.
 
-    `described` has them in order, with a `TensorArg` in place of each tensor, and `locations` says
-    where those tensors lie. `destinations` has the shape and dtype of each output, for a solution
-    that is handed its outputs.
+    `described` has them in order, with a `TensorArg` in place of each tensor and with objects
+    opened into pytree nodes. `locations` says where those tensors lie. `destinations` has the shape
+    and dtype of each output, for a solution that is handed its outputs.
     """
 
     described: tuple[Any, ...]

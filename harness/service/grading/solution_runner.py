@@ -131,7 +131,9 @@ class SolutionRunner:
     ) -> messages.Arguments:
         """Copy a call's input tensors into the shared memory, and return their description."""
         for leaf in filter(is_defined_by_a_problem, prepared.call.leaves):  # such as a function
-            raise not_checked(f"an input of the type {type(leaf).__name__} needs the problem's code")
+            raise not_checked(
+                f"an input of the type {type(leaf).__name__} needs the problem's code"
+            )
         values = _with_poisoned_buffers(prepared) if is_guarded else prepared.values
         locations = [self.process.buffer.put(tensor) for tensor in values]
         destinations = prepared.spec.problem.destinations(prepared.case.sizes)
