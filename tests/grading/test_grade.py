@@ -196,3 +196,123 @@ def test_bad_arguments_are_refused(project, arguments, message):
     Path("mine.py").write_text(HONEST)
     answer = project.json("grade", *arguments)
     assert answer["exit_status"] == 2 and message in answer["error"]
+
+
+CACHE_REFERENCE = """\
+from dataclasses import dataclass
+from typing import NamedTuple
+import torch
+
+FIRST_FREE = 2
+
+@dataclass
+class Config:
+    weight: torch.Tensor
+
+class Step(NamedTuple):
+    x: torch.Tensor
+
+class Cache(torch.nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.register_buffer("data", torch.randn(4, size, device="cuda"))
+        self.used = 0
+
+    def forward(self, row):
+        self.data[FIRST_FREE + self.used] = row
+        self.used += 1
+        return self.data
+
+def generate_input(size, seed):
+    size = min(size, 300)
+    weight, x = torch.randn(size, device="cuda"), torch.randn(size, device="cuda")
+    return Config(weight), Step(x), Cache(size)
+
+def ref_kernel(data):
+    config, step, cache = data
+    return cache(step.x * config.weight).sum(0), cache.data
+"""
+CACHE_SUBMISSION = """\
+def custom_kernel(data):
+    config, step, cache = data
+    assert "ref_kernel" not in cache.forward.__globals__
+    return sum(cache({row})), cache.data
+"""
+
+
+def test_inputs_may_be_objects_of_the_problems_classes(grader, tmp_path):
+    (write_task(tmp_path) / "reference.py").write_text(CACHE_REFERENCE)
+    sources = [CACHE_SUBMISSION.format(row=row) for row in ("config.weight * step.x", "step.x")]
+    right, wrong = grader.grade_all(tmp_path, sources=sources)
+    assert (right.verdict, wrong.verdict) == ("correct", "wrong"), (right, wrong)
+
+
+@pytest.mark.parametrize(("weight", "verdict"), [("b", "wrong"), ("layer.bias", "not_checked")])
+def test_initial_weights_make_a_reference_random_only_if_used(grader, tmp_path, weight, verdict):
+    lines = f"""layer = torch.nn.Linear(1, len(a), device="cuda").to(a.device, a.dtype)
+    layer.bias = torch.nn.Parameter({weight})
+    out[...] = a + layer.bias.detach()"""
+    reference = write_task(tmp_path) / "reference.py"
+    reference.write_text(reference.read_text().replace("out[...] = a.abs() + b", lines))
+    assert grader.grade(tmp_path, source=SUBMISSION.format(formula="a - b")).verdict == verdict
+
+
+QR_REFERENCE = """\
+import torch
+
+def generate_input(size, seed):
+    return torch.randn(4, 4, device="cuda")
+
+def ref_kernel(a):
+    return tuple(torch.linalg.qr(a))
+
+def check_implementation(a, output):
+    q, r = output
+    return torch.allclose(q @ r, a, atol=1e-4) and {further_check}, ""
+"""
+
+
+@pytest.mark.parametrize(
+    ("further_check", "verdict"),
+    [
+        ("torch.allclose(q.T @ q, torch.eye(4, device='cuda'), atol=1e-4)", "correct"),
+        ("1 / 0", "not_checked"),
+    ],
+)
+def test_a_tasks_checker_decides_only_if_it_runs(grader, tmp_path, further_check, verdict):
+    reference = QR_REFERENCE.format(further_check=further_check)
+    (write_task(tmp_path) / "reference.py").write_text(reference)
+    source = "import torch\ndef custom_kernel(a): return [-x for x in torch.linalg.qr(a)]"
+    assert grader.grade(tmp_path, source=source).verdict == verdict
+
+
+def test_a_scalar_that_repeats_an_axis_changes_with_it(grader, tmp_path):
+    definition = {
+        "name": "double",
+        "axes": {"n": {"type": "var"}},
+        "inputs": {"x": {"shape": ["n"], "dtype": "float32"}, "count": {"dtype": "int32"}},
+        "outputs": {"y": {"shape": ["n"], "dtype": "float32"}},
+        "reference": "def run(x, count): return x * 2",
+    }
+    workloads = [
+        {"axes": {"n": n}, "inputs": {"count": {"type": "scalar", "value": n}}} for n in (4, 8)
+    ]
+    (tmp_path / "definition.json").write_text(json.dumps(definition))
+    (tmp_path / "workload.jsonl").write_text("\n".join(map(json.dumps, workloads)))
+    grade = grader.grade(tmp_path, source="def run(x, count): return x[:count] * 2")
+    assert grade.verdict == "correct", grade
+
+
+@pytest.mark.parametrize(("operator", "verdict"), [("=", "wrong"), ("+=", "correct")])
+def test_a_buffer_holds_zeros_only_if_the_reference_needs_them(grader, tmp_path, operator, verdict):
+    reference = write_task(tmp_path) / "reference.py"
+    reference.write_text(reference.read_text().replace("out[...] =", f"out[...] {operator}"))
+    adds_to_it = SUBMISSION.format(formula="tl.load(out_ptr + offs, offs < size) + tl.abs(a) + b")
+    assert grader.grade(tmp_path, source=adds_to_it).verdict == verdict
+
+
+def test_transformers_is_told_to_download_no_kernels(grader, problem):
+    grade = grader.grade(
+        problem, source="import os\nraise ValueError(os.environ['USE_HUB_KERNELS'])"
+    )
+    assert grade.reasons[0].endswith("ValueError: NO")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...inputs.call import Call, tensors_in
 from ...judging.contract import Contract, Effects, ResultType, observe
@@ -25,9 +25,11 @@ from ..user.reference_calls import calling_reference
 from .building import GeneratedInputs
 from .convention import ModuleCaller, ready_call
 from .definition import Definition
+from .draws import InitialWeightsTracker
 from .gpu_mode import GpuModeTask
 from .inputs import REDUCED, ProblemInputs
 from .kernelbench import KernelBenchProblem
+from .objects import opened
 from .problem import Problem
 
 _PROBLEM_CLASSES: dict[Format, Callable[[ProblemSource], Problem]] = {
@@ -94,9 +96,15 @@ class PreparedProblemCase(PreparedCase):
     def returned(self) -> Any:
         return self._observed[1]
 
-    @property
+    @functools.cached_property
     def is_random(self) -> bool:
-        return self._observed[2]
+        """Return whether the results may depend on random numbers that the reference draws."""
+        if not self._observed[2]:
+            return False
+        tensors = self.tensors(self.adapter.device)
+        with InitialWeightsTracker() as tracker:
+            results = self.reference(tensors)
+        return not tracker.drew_only_unused_weights(results)
 
     @functools.cached_property
     def result_types(self) -> dict[str, ResultType]:
@@ -155,7 +163,8 @@ class ProblemOp(Op):
         """Replace each output buffer among the arguments, so that only what is returned counts."""
         if not self.buffers:
             return args
-        tensors = tensors_in(args)
+        args = opened(args)
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         buffers = {id(tensors[index]) for index in self.buffers if index < len(tensors)}
         return tree_map_only(
             torch.Tensor, lambda x: torch.zeros_like(x) if id(x) in buffers else x, args
@@ -199,7 +208,7 @@ class ProblemOp(Op):
 
         Other ops infer their inputs here. A problem states its own, so this returns None.
         """
-        notes = [*self.problem.notes, *[REDUCED] * self.inputs.is_reduced]
+        notes = [*self.problem.notes, REDUCED] if self.inputs.is_reduced else self.problem.notes
         caveats = tuple(f"{self.name}: {note}." for note in notes)
         self.inputs.signatures = [dataclasses.replace(self.inputs.signatures[0], caveats=caveats)]
 
