@@ -53,7 +53,7 @@ def store(folder, op, args, spoil=lambda result: None, kernel=None, nth=1, **kwa
     call = storing.Call(name, operator, arguments, Signature(0, name, nth), CallSite())
     call.before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
     results = results_in((kernel or op)(*args))
-    spoil(next(iter(results.values()), arguments.tensors[0]))
+    spoil([*results.values(), *arguments.tensors][0])
     call.ranges = {i: range_of(x) for i, x in enumerate(arguments.tensors)}
     event = storing.store(CaptureFiles(str(folder)), call, results, 64, 1e9)
     captured.write_index(folder, [captured.Entry(name, event["key"])])
@@ -96,6 +96,8 @@ CALLS = {
     aten.embedding.default: lambda: (randn(50, 40), torch.tensor([[49, 0, 7]] * 4)),
     aten._log_softmax.default: lambda: (randn(6, 7, 20), 1, False),
     aten.max.dim: lambda: (randn(20, 7, 30), 1),
+    aten.sort.default: lambda: (randn(30, 7),),  # the dispatcher leaves out `dim=-1`
+    aten.topk.default: lambda: (randn(30, 7), 3),
     aten.cat.default: lambda: ([randn(30, 4), torch.ones(1, 4).expand(30, 4)], -1),
     aten.native_layer_norm.default: lambda: (randn(4, 9, 6), [6], randn(6), None, 1e-5),
     aten.native_batch_norm.default: lambda: (

@@ -29,6 +29,8 @@ class Operator(NamedTuple):
 
     Attributes:
         base_name: Its name without the overload and the underscore of an in-place form.
+        defaults: The default value of each argument that has one. The dispatcher leaves trailing
+            defaults out of a call, so `sort(x, dim=-1)` arrives as `sort(x)`.
         written, unread: The names of the arguments that it writes, and whose values it ignores.
         is_random: Whether it draws numbers, whatever its arguments are.
         takes_lists: Whether it does the same to each item of its lists, as an optimizer's ops do.
@@ -39,6 +41,7 @@ class Operator(NamedTuple):
 
     base_name: str
     parameters: tuple[str, ...]
+    defaults: dict[str, Any]
     computes: bool
     allocates: bool
     written: frozenset[str]
@@ -76,6 +79,7 @@ def operator_of(op: Any) -> Operator:
     return Operator(
         base_name=base_name,
         parameters=tuple(a.name for a in arguments),
+        defaults={a.name: a.default_value for a in arguments if a.has_default_value()},
         computes=bool(gives_tensors) and not (is_view or _COMPUTES_NOTHING.match(base_name)),
         allocates=base_name.startswith(("empty", "new_empty")),
         written=frozenset(written),

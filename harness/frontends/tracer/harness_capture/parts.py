@@ -105,7 +105,7 @@ def _axes_of_op_along_dims(
     base_name: str, named: Mapping[str, Any], names: Mapping[Key, str], shapes: Shapes
 ) -> list[Axis]:
     """Return the axes of an op whose argument `dim`, or `dims`, says what it works along."""
-    dims = named.get("dim", named.get("dims", 0 if base_name == "cat" else None))
+    dims = named.get("dim", named.get("dims"))
     dims = [dims] if isinstance(dims, int) else dims
     if base_name in _ALONG_DIM_BY_VECTOR:
         shapes = {
@@ -187,7 +187,7 @@ def axes_of(
     """Return the axes along which a call can be cut. An op that has no rule here has none.
 
     Parameters:
-        named: The call's arguments by name.
+        named: The call's arguments by name, with the defaults of those that it leaves out.
         names: For each tensor, the name of its argument or result.
         shapes: The shapes of the inputs, and of the results that are to be judged.
         cuts_sequences: Whether attention may also be cut along its queries or keys.

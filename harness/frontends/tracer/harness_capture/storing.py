@@ -144,7 +144,7 @@ def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int, is_serial
         axes = parts.axes_of(
             operator.base_name,
             operator.is_pointwise,
-            arguments.named,
+            operator.defaults | arguments.named,
             names,
             judged,
             cuts_sequences,
