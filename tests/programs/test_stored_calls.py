@@ -98,6 +98,10 @@ CALLS = {
     aten.max.dim: lambda: (randn(20, 7, 30), 1),
     aten.sort.default: lambda: (randn(30, 7),),  # the dispatcher leaves out `dim=-1`
     aten.topk.default: lambda: (randn(30, 7), 3),
+    aten.stack.default: lambda: ([randn(30, 4), randn(4, 30).t()], 1),
+    aten.glu.default: lambda: (randn(30, 8),),
+    aten.constant_pad_nd.default: lambda: (randn(9, 3, 20), [0, 0, 2, -1], 0.5),
+    aten.reflection_pad1d_backward.default: lambda: (randn(6, 7, 8), randn(6, 7, 5), [1, 2]),
     aten.cat.default: lambda: ([randn(30, 4), torch.ones(1, 4).expand(30, 4)], -1),
     aten.native_layer_norm.default: lambda: (randn(4, 9, 6), [6], randn(6), None, 1e-5),
     aten.native_batch_norm.default: lambda: (

@@ -8,6 +8,7 @@ computed the whole call, so the part shows what it really did.
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -49,12 +50,15 @@ _ALONG_DIM = {
     *("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "cumsum", "cat"),
     *("_log_softmax_backward_data", "sum", "mean", "amax", "amin", "max", "min", "argmax", "sort"),
     *("argmin", "topk", "var", "var_mean", "std", "logsumexp", "linalg_vector_norm", "any", "all"),
-    *("prod", "slice_backward", "select_backward", "flip", "roll", "cumprod", "nansum"),
+    *("prod", "slice_backward", "select_backward", "flip", "roll", "cumprod", "nansum", "stack"),
+    *("glu", "glu_backward", "kthvalue", "median", "cummax", "cummin", "logcumsumexp"),
+    *("aminmax", "std_mean"),
 }
 # These also work along one dim, with an `index` that is a vector, or a tensor of the same rank.
 _ALONG_DIM_BY_VECTOR = {"index_select", "index_add", "index_copy", "index_fill"}
 _ALONG_DIM_BY_TENSOR = {"gather", "scatter", "scatter_add"}
 _INDEXING = ("index", "index_put", "_index_put_impl")
+_PADDING = re.compile(r"pad$|(constant|reflection|replication)_pad")
 _NORMS = ("native_layer_norm", "_fused_rms_norm")
 # A backward op first returns the gradient of its input or query. The others are those of its weight
 # and bias, or of attention's key and value.
@@ -227,6 +231,10 @@ def axes_of(
         axes = _axes_from_letters(
             dict.fromkeys(("self", "values", "result", "out"), "e"), names, shapes
         )
+    elif _PADDING.match(base_name):  # it has two widths for each dim, from the last one backwards
+        widths = named.get("pad", named.get("padding", ()))
+        padded = [-1 - index // 2 for index, width in enumerate(widths) if width]
+        axes = list(_axes_other_than(padded, shapes))
     elif base_name in _ALONG_DIM | _ALONG_DIM_BY_VECTOR | _ALONG_DIM_BY_TENSOR:
         axes = _axes_of_op_along_dims(base_name, named, names, shapes)
     return [_without_broadcast(axis, shapes) for axis in axes if axis]
