@@ -233,6 +233,12 @@ def convolution_backward():
     return *tensors, [8], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
 
 
+def layer_norm_backward():
+    (grad, x), weight = randn(2, 10, 4, 30), randn(4, 30)
+    _, *saved = aten.native_layer_norm(x, [4, 30], None, None, 1e-5)
+    return grad, x, [4, 30], *saved, weight, weight * 2, [True] * 3
+
+
 @pytest.mark.usefixtures("_tiny_limits")
 @pytest.mark.parametrize(
     "op, call, nth_call, judged",
@@ -242,6 +248,8 @@ def convolution_backward():
         (_ATTENTION_BACKWARD, long_attention_backward, 2, 1),
         (aten.convolution_backward.default, convolution_backward, 1, 0),
         (aten.convolution_backward.default, convolution_backward, 2, 1),
+        (aten.native_layer_norm_backward.default, layer_norm_backward, 2, 1),
+        (aten.native_layer_norm_backward.default, layer_norm_backward, 2, 2),
     ],
 )
 def test_calls_take_turns_at_the_results_that_need_different_parts(
@@ -249,7 +257,7 @@ def test_calls_take_turns_at_the_results_that_need_different_parts(
 ):
     def wrong(*args):
         results = op(*args)
-        results[judged][(-1,) * 4] += 0.01
+        results[judged][(-1,) * results[judged].dim()] += 0.01
         return results
 
     assert recorded_verdict(folder, store(folder, op, call(), kernel=wrong, nth=nth_call)).faults

@@ -162,6 +162,9 @@ class CapturedCall:
             sizes["N"] = shapes[0][0]
         if self.cuts and "bias_sizes[0]" in self.names:  # the channels of `grad_output`
             sizes["bias_sizes[0]"] = shapes[0][1]
+        # A layer norm is told the sizes of its input's last dims.
+        listed = [name for name in self.names if self.cuts and name.startswith("normalized_shape[")]
+        sizes |= {name: shapes[0][dim] for dim, name in enumerate(listed, -len(listed))}
         return [sizes.get(name, leaf) for name, leaf in zip(self.names, leaves, strict=True)]
 
 

@@ -70,10 +70,9 @@ def results_to_leave_out(base_name: str) -> list[set[str]]:
 
     The gradient of a weight adds up the whole batch, for example, and that of the input does not.
     """
-    if base_name == "convolution_backward" or (is_attention(base_name) and "backward" in base_name):
-        return [_OTHER_GRADIENTS, _FIRST_GRADIENT]
-    has_weights = base_name.removesuffix("_backward") in _NORMS
-    return [_OTHER_GRADIENTS] if has_weights and "backward" in base_name else []
+    forward = base_name.removesuffix("_backward")
+    can_be_split = forward in ("convolution", *_NORMS) or is_attention(forward)
+    return [_OTHER_GRADIENTS, _FIRST_GRADIENT] if can_be_split and forward != base_name else []
 
 
 def is_attention(base_name: str) -> bool:
@@ -167,6 +166,22 @@ def _convolution_backward_axes(
     return _axes_from_letters(letters, names, shapes)
 
 
+def _norm_axes(
+    is_backward: bool, normalized_dims: int, names: Mapping[Key, str], shapes: Shapes
+) -> list[Axis]:
+    """Return the rows of a layer norm or an RMS norm or, for the weight's gradient, its columns.
+
+    A backward pass is given each row's statistics, so a column of the weight's or the bias's
+    gradient depends on no other column. The input's gradient depends on all of them.
+    """
+    if not (is_backward and shapes.keys() & _OTHER_GRADIENTS):
+        rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
+        return list(_axes_other_than(range(-normalized_dims, 0), rows))
+    if shapes.keys() & _FIRST_GRADIENT:
+        return []
+    return _axes_from_letters({"*": _ALL_DIMS[:normalized_dims]}, names, shapes)
+
+
 def _indexed_dim_count(indices: Sequence[torch.Tensor | None]) -> int:
     """Return how many leading dims `indices` covers. A mask covers as many dims as it has."""
     masks = (torch.bool, torch.uint8)
@@ -221,11 +236,8 @@ def axes_of(
         axes = [{key: min(len(shape) - 1, 1) for key, shape in with_channels.items()}]
     elif ("pool2d" in base_name and rank == 4) or is_upsample:
         axes = _axes_from_letters({"*": "bc*"}, names, shapes)
-    elif base_name.removesuffix("_backward") in _NORMS and (
-        base_name in _NORMS or not shapes.keys() & _OTHER_GRADIENTS
-    ):
-        rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
-        axes = list(_axes_other_than(range(-len(named["normalized_shape"]), 0), rows))
+    elif base_name.removesuffix("_backward") in _NORMS:
+        axes = _norm_axes("backward" in base_name, len(named["normalized_shape"]), names, shapes)
     elif base_name in _INDEXING and _indexed_dim_count(named["indices"]) < len(first_shape):
         # The last dim is not indexed.
         axes = _axes_from_letters(
