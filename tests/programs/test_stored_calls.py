@@ -102,6 +102,8 @@ CALLS = {
     aten.glu.default: lambda: (randn(30, 8),),
     aten.constant_pad_nd.default: lambda: (randn(9, 3, 20), [0, 0, 2, -1], 0.5),
     aten.reflection_pad1d_backward.default: lambda: (randn(6, 7, 8), randn(6, 7, 5), [1, 2]),
+    aten.zeros.default: lambda: ([30, 40],),
+    aten.new_full.default: lambda: (randn(50, 20), [3, 400], 2.5),
     aten.cat.default: lambda: ([randn(30, 4), torch.ones(1, 4).expand(30, 4)], -1),
     aten.native_layer_norm.default: lambda: (randn(4, 9, 6), [6], randn(6), None, 1e-5),
     aten.native_batch_norm.default: lambda: (

@@ -50,7 +50,8 @@ class Cut:
 
     Attributes:
         kept: How many positions (indices) along it were stored.
-        input_dims: The dim that is this axis, for each input tensor by its index.
+        input_dims: The dim that is this axis, for each input tensor by its index. It is empty for
+            an op such as `zeros`, whose argument `size` gives the axis's length.
         result_dims: The same for each result, by its name.
         queries, keys: The stored positions, if the axis is attention's queries, or its keys.
     """
@@ -165,6 +166,10 @@ class CapturedCall:
         # A layer norm is told the sizes of its input's last dims.
         listed = [name for name in self.names if self.cuts and name.startswith("normalized_shape[")]
         sizes |= {name: shapes[0][dim] for dim, name in enumerate(listed, -len(listed))}
+        for cut in self.cuts:
+            if not cut.input_dims:
+                name = f"size[{cut.result_dims['result']}]"
+                sizes[name] = min(leaves[self.names.index(name)], cut.kept)
         return [sizes.get(name, leaf) for name, leaf in zip(self.names, leaves, strict=True)]
 
 

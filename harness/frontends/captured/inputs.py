@@ -194,17 +194,23 @@ class CapturedInputs(OpInputs):
         with the matching slice of each result.
         """
         captured, shapes = self.captured(prepared.case), [x.shape for x in prepared.call.tensors]
-        cuts = [cut for cut in captured.cuts if cut.length_in(shapes) > cut.kept]
+        result_shapes = {name: each.shape for name, each in prepared.result_types.items()}
+
+        def length_of(cut: Cut) -> int:
+            if cut.input_dims:
+                return cut.length_in(shapes)
+            return result_shapes["result"][cut.result_dims["result"]]
+
+        cuts = [cut for cut in captured.cuts if length_of(cut) > cut.kept]
         if not cuts or captured.is_summed:
             yield Part(prepared.values, {})
             return
         # An input that the call writes counts as a result, and is sliced as that input is.
         changed = {prepared.changed_name(i): i for i in prepared.contract.effects.changes}
-        result_shapes = {name: each.shape for name, each in prepared.result_types.items()}
 
         def end_of(size: int, cut: Cut, is_last: bool) -> slice:
             """Return the slice at the start, or at the end, of a dim that lies along the cut."""
-            kept = cut.kept * (size // cut.length_in(shapes))
+            kept = cut.kept * (size // length_of(cut))
             # A causal mask counts from the first query and key, so the part must start with them.
             return (
                 slice(size - kept, size)

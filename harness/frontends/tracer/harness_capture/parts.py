@@ -59,6 +59,7 @@ _ALONG_DIM_BY_VECTOR = {"index_select", "index_add", "index_copy", "index_fill"}
 _ALONG_DIM_BY_TENSOR = {"gather", "scatter", "scatter_add"}
 _INDEXING = ("index", "index_put", "_index_put_impl")
 _PADDING = re.compile(r"pad$|(constant|reflection|replication)_pad")
+_FILLS = ("zeros", "ones", "full")  # with their `new_` forms, these make a tensor of one value
 _NORMS = ("native_layer_norm", "_fused_rms_norm")
 # A backward op first returns the gradient of its input or query. The others are those of its weight
 # and bias, or of attention's key and value.
@@ -213,6 +214,8 @@ def axes_of(
     """
     if is_attention(base_name):
         return _attention_axes("backward" in base_name, cuts_sequences, names, shapes)
+    if base_name.removeprefix("new_") in _FILLS:  # the shape of `self` has no bearing on the result
+        return _axes_from_letters({"result": _ALL_DIMS, "self": _ALL_DIMS.upper()}, names, shapes)
     rank, first_shape = max(map(len, shapes.values())), next(iter(shapes.values()))
     is_upsample = base_name.removeprefix("_").startswith("upsample_")
     axes: list[Axis] = []
@@ -249,7 +252,8 @@ def axes_of(
         axes = list(_axes_other_than(padded, shapes))
     elif base_name in _ALONG_DIM | _ALONG_DIM_BY_VECTOR | _ALONG_DIM_BY_TENSOR:
         axes = _axes_of_op_along_dims(base_name, named, names, shapes)
-    return [_without_broadcast(axis, shapes) for axis in axes if axis]
+    axes = [_without_broadcast(axis, shapes) for axis in axes if axis]
+    return [axis for axis in axes if any(isinstance(key, int) for key in axis)]  # in some input
 
 
 def _without_broadcast(axis: Axis, shapes: Shapes) -> Axis:

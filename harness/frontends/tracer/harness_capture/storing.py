@@ -158,7 +158,6 @@ def _cuts_along(
     axes: Sequence[parts.Axis], shapes: parts.Shapes, limits: Mapping[parts.Key, int]
 ) -> list[_Cut] | None:
     """Return how far to cut each axis, or None if a tensor stays too large all the same."""
-    axes = [axis for axis in axes if any(isinstance(key, int) for key in axis)]
     lengths = [parts.length_of(axis, shapes) for axis in axes]
     cuts = map(_Cut, axes, lengths, parts.kept_lengths(axes, shapes, limits, _MOST_UNCUT_ELEMENTS))
     shortened = [cut for cut in cuts if cut.kept < cut.length]
