@@ -415,3 +415,9 @@ def test_a_damaged_capture_is_refused_and_runs_nothing(folder):
         spec_and_case(folder)
     captured.write_index(folder, [captured.Entry("aten::from_file", event["key"])])
     assert "aten::from_file" not in dict(captured.with_captured_calls(load_specs(), folder, 1))
+
+
+def test_a_call_with_no_input_tensor_is_shrunk_by_its_size(folder):
+    store(folder, aten.ones.default, ([512, 512],))
+    spec, case = spec_and_case(folder, most_elements=1024)
+    assert spec.inputs.call(case).leaves == [32, 32]

@@ -64,16 +64,20 @@ class CapturedSignature(Signature):
         A kernel that exceeds a device's limit on tile size does so on long rows, and seldom on many
         rows.
         """
+        # An op such as `randn` has no tensor but its result, whose dims are the argument `size`.
+        scalars = (p for p in self.parameters if isinstance(p, Scalar))
+        result = [p.value for p in scalars if p.name.startswith("size[") and type(p.value) is Dim]
+        shapes = [*(tensor.dims for tensor in self.tensors), result]
 
         def is_too_large() -> bool:
-            elements = max((math.prod(t.shape(sizes)) for t in self.tensors), default=0)
+            elements = max(math.prod(dim.evaluate(sizes) for dim in dims) for dims in shapes)
             work = math.prod(sizes.values()) if len(sizes) <= 3 else 0  # as of a matrix product
             return max(elements, work / _WORK_PER_ELEMENT) > self.most_elements
 
         if self.most_elements == math.inf or not is_too_large():
             return sizes
-        innermost = {name for t in self.tensors for dim in t.dims[-1:] for name in dim.names}
-        inner = {name for t in self.tensors for dim in t.dims[1:] for name in dim.names}
+        innermost = {name for dims in shapes for dim in dims[-1:] for name in dim.names}
+        inner = {name for dims in shapes for dim in dims[1:] for name in dim.names}
         minimums = {
             name: _MIN_INNER_SIZE if name in inner else _MIN_OUTERMOST_SIZE for name in sizes
         }
