@@ -7,6 +7,7 @@ import pytest
 
 from conftest import KERNELS
 from harness.frontends.loading import load_specs
+from harness.frontends.user.op import Op
 from harness.model.errors import HarnessError
 from harness.runs.workloads.trace import Calls, write_cases
 from harness.runs.workloads.workload import from_file
@@ -173,3 +174,11 @@ def test_a_trace_of_nothing_leaves_the_file_alone(project):
     assert project.run("trace", "--", sys.executable, "-c", "pass").returncode == 2
     assert project.run("trace", "--", "no-such-program").returncode == 2
     assert (project.folder / "cases.csv").read_text() == "mine"
+
+
+def test_a_tensor_past_the_listed_strides_is_contiguous(tmp_path):
+    op = Op("fma", lambda a, b, c: a * b + c, dict.fromkeys("abc", "M N"))
+    (tmp_path / "cases.csv").write_text("op,shape,dtype,strides\nfma,4x8,fp32,1x4/16x1")
+    (case,) = from_file(tmp_path / "cases.csv", {"fma": op}, ()).counts
+    layouts = [tensor.layout for tensor in op.inputs.call(case).tensors]
+    assert layouts == ["strides=1:4", "strides=16:1", "contiguous"]

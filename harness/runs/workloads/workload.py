@@ -170,15 +170,17 @@ def _layouts(inputs: OpInputs, case: Case, text: str) -> list[str]:
     """Return each tensor's layout, from the text of a row's `strides` cell.
 
     The text has each tensor's strides, separated by `/`. If it has only one set, that applies to
-    every tensor that has the first one's shape.
+    every tensor that has the first one's shape. Any other tensor with no strides is contiguous.
     """
     parts = [part.strip() for part in text.split("/")]
     shapes = [tensor.shape for tensor in inputs.call(case).tensors]
     if text and len(parts) > len(shapes):
         raise HarnessError(f"{case.op} has {len(shapes)} tensor(s), not {len(parts)}")
+    if len(parts) == 1:
+        parts = [parts[0] if shape == shapes[0] else "" for shape in shapes]
     layouts = []
-    for part, shape in zip(parts * len(shapes), shapes, strict=False):
-        strides = cells.integers("strides", part) if len(parts) > 1 or shape == shapes[0] else ()
+    for part, shape in zip(parts + [""] * len(shapes), shapes, strict=False):
+        strides = cells.integers("strides", part)
         strides = () if isinstance(inputs, RowInputs) and shape != case.shape else strides
         if strides and (len(strides) != len(shape) or min(strides) < 0 or overlaps(shape, strides)):
             raise HarnessError(f"the strides {part} do not fit {case.shape_text}, or overlap")
