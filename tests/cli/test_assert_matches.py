@@ -174,3 +174,15 @@ harness.assert_matches(twice_the_sum, reference, torch.randn(3, 200))
     assert "AssertionError: [critical] twice_the_sum: wrong_value" in done.stderr
     assert "given    twice_the_sum(x: float32[3, 200] captured)" in done.stderr
     assert "config   kernel(BLOCK=" in done.stderr
+
+
+def test_a_dim_of_size_one_keeps_its_stride():
+    def copy_rows(x):  # it takes `stride(-2)` for the distance between any two rows
+        rows = x.as_strided((2, 4), (x.stride(-2) % 8, 1))
+        return rows.clone().view(x.shape)
+
+    # One token's two heads, as in decoding. Its strides are (8, 4, 8, 1), and it is contiguous.
+    heads = torch.randn(1, 1, 2, 4, device=DEVICE, requires_grad=True).transpose(1, 2)
+    harness.assert_matches(torch.sin, torch.sin, heads)
+    with pytest.raises(AssertionError, match="wrong_value"):
+        harness.assert_matches(copy_rows, torch.clone, heads.detach())

@@ -12,6 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ...inputs.call import Call, GeneratorArg, named_leaves
+from ...inputs.layouts import place
 from ...model.case import FLOAT8S, FLOATS, INTEGERS, ORDER, STRIDES
 from ...model.errors import HarnessError
 
@@ -183,6 +184,10 @@ class CallWithRepeats(Call):
         return Call(leaves, self.structure).bind(tensors, generator, device)
 
 
+def _layout_of_strides(strides: Sequence[int]) -> str:
+    return STRIDES + ":".join(map(str, strides))
+
+
 def layout_named(shape: Sequence[int], strides: Sequence[int], is_aligned: bool = True) -> str:
     """Return the name of the layout that these strides make, such as "contiguous".
 
@@ -194,7 +199,7 @@ def layout_named(shape: Sequence[int], strides: Sequence[int], is_aligned: bool 
     step = 1
     for dim in reversed(wide_dims):
         if strides[dim] != step and 0 not in shape:
-            return STRIDES + ":".join(map(str, strides))
+            return _layout_of_strides(strides)
         step *= shape[dim]
     if wide_dims == sorted(wide_dims) or 0 in shape:
         return "contiguous" if is_aligned else "offset"
@@ -227,6 +232,9 @@ def call_in_memory(
             return SameTensor(index_by_id[id(leaf)])
         index_by_id[id(leaf)] = len(index_by_id)
         layout = layout_named(leaf.shape, leaf.stride(), leaf.data_ptr() % _ALIGNMENT == 0)
+        # A named layout chooses the stride of a dim of size 1 itself, but a kernel may read it.
+        if layout != "offset" and place(leaf.shape, layout).strides != leaf.stride():
+            layout = _layout_of_strides(leaf.stride())
         requires_grad = leaf.requires_grad and torch.is_grad_enabled()
         return CapturedTensor(tuple(leaf.shape), dtype, layout, lambda: values, requires_grad)
 
