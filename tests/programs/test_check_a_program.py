@@ -290,3 +290,19 @@ def test_what_cannot_be_checked_is_never_a_pass(project):
         done = project.run("check", *flags, "--", *program)
         assert done.returncode == 2 and message in done.stderr
     assert not list(Path("results").iterdir())
+
+
+TWO_FAULTS = f"""
+import torch
+library = torch.library.Library("aten", "IMPL")
+library.impl("neg", lambda x: x.double() * -1 if len(x) < 5 else x + 1, "{DEVICE.upper()}")
+for n in range(1, 6):
+    torch.ones(n, device="{DEVICE}").neg()
+"""
+
+
+def test_a_fault_that_does_not_gate_hides_no_later_one(project):
+    Path("main.py").write_text(TWO_FAULTS)
+    Path("pyproject.toml").write_text("[tool.harness]\nfail-on = ['value']")
+    answer = check(project, "--op=aten::neg", *PYTHON, "main.py")
+    assert (answer["exit_status"], answer["faults"][0]["kind"]) == (1, "wrong_value")

@@ -98,7 +98,7 @@ class CallJudge:
         self.recorded: dict[LoggedCall, Outcome] = {}
         self.replayed: list[JudgedCall] = []
         self.with_true_margin: set[LoggedCall] = set()
-        self._failed: list[LoggedCall] = []
+        self._failed: list[LoggedCall] = []  # those whose recorded results fail the check
         self._seconds: dict[LoggedCall, float] = {}  # that judging each call's results took
 
     def inputs_of(self, call: LoggedCall) -> CapturedInputs:
@@ -153,7 +153,7 @@ class CallJudge:
         again = [
             call
             for call in calls
-            if not (call in self.recorded and self.recorded[call].has_failed)
+            if call not in self._failed
             and not self.would_replay_another_kernel(call)
             and (
                 call in of_aten
@@ -180,8 +180,7 @@ class CallJudge:
             self._judge_each(
                 pool, calls, lambda c: began + _BUDGET_SHARES[c.priority] * self._budget_s, step
             )
-            wrong = [call for call, outcome in self.recorded.items() if outcome.has_failed]
-            if first := min(wrong, key=lambda call: call.moment.time, default=None):
+            if first := min(self._failed, key=lambda call: call.moment.time, default=None):
                 left = [c for c in calls if c not in self.recorded]
                 earlier = [c for c in left if c.moment.time < first.moment.time]
                 deadline = time.monotonic() + _EARLIER_SHARE * self._budget_s
@@ -216,6 +215,7 @@ class CallJudge:
                 outcome = self._outcome_of(worker, call, runs_all_shadows=True)
                 if outcome.status in JUDGED:
                     self.recorded[call] = outcome
+                    self._failed += [call] if self._gates(call, outcome) else []
                     self.with_true_margin.add(call)
                     highest[call.op] = max(highest.get(call.op, 0), passing_error_ratio(outcome))
 
@@ -236,10 +236,15 @@ class CallJudge:
             if began < deadline_of(call) and not self.comes_after_enough_failures(call):
                 self.recorded[call] = outcome = self._outcome_of(worker, call)
                 self._seconds[call] = time.monotonic() - began
-                self._failed += [call] if outcome.status == Status.FAULT else []
+                self._failed += [call] if self._gates(call, outcome) else []
 
         for _ in pool.each(judge, calls):
             step()
+
+    def _gates(self, call: LoggedCall, outcome: Outcome) -> bool:
+        """Return whether the outcome makes the command fail. `fail-on` may leave its faults out."""
+        policy, case = self._job.plan.policy, self.cases[call]
+        return outcome.has_failed and any(policy.gates(case, fault) for fault in outcome.faults)
 
     def comes_after_enough_failures(self, call: LoggedCall) -> bool:
         """Return whether enough earlier calls of its op have failed, or any with `--exitfirst`."""
