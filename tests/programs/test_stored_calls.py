@@ -183,6 +183,7 @@ REDUCTIONS = {
     aten._foreach_norm.Scalar: lambda: ([randn(30, 100)], 2),
     aten.linalg_vector_norm.default: lambda: (randn(3000).half(), float("inf")),
     aten.std_mean.correction: lambda: (randn(60, 50) + 9,),
+    aten.var.dim: lambda: (randn(1, 900), [1], False),
     aten.max.default: lambda: (randn(3000)[::2],),
     aten.argmin.default: lambda: (randn(60, 50).round().t(),),
     aten.count_nonzero.default: lambda: (randn(3000) > 0,),

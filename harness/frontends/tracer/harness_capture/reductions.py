@@ -192,7 +192,8 @@ def sums_of(op: str, named: Arguments, is_serial: bool) -> list[Sum]:
         order = 0 if op == "count_nonzero" else named.get("ord", named.get("p"))
         return [_norm(x, 2 if order is None else order, is_serial)]
     if op in ("var", "std", "var_mean", "std_mean"):
-        correction = 1 if named.get("correction") is None else named["correction"]
+        if (correction := named.get("correction")) is None:  # older overloads have `unbiased`
+            correction = int(named.get("unbiased", True))
         variance, mean = _variance_and_mean(x, correction, is_serial)
         return [variance._replace(power=0.5 if "std" in op else 1), mean]
     if op in ("max", "amax", "argmax", "min", "amin", "argmin"):
