@@ -15,8 +15,7 @@ from ...inputs.call import Call, GeneratorArg, named_leaves
 from ...inputs.layouts import place
 from ...model.case import FLOAT8S, FLOATS, INTEGERS, ORDER, STRIDES
 from ...model.errors import HarnessError
-
-_ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is no multiple of this
+from ..tracer.harness_capture import host
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,7 +230,7 @@ def call_in_memory(
         if id(leaf) in index_by_id:
             return SameTensor(index_by_id[id(leaf)])
         index_by_id[id(leaf)] = len(index_by_id)
-        layout = layout_named(leaf.shape, leaf.stride(), leaf.data_ptr() % _ALIGNMENT == 0)
+        layout = layout_named(leaf.shape, leaf.stride(), host.is_aligned(leaf))
         # A named layout chooses the stride of a dim of size 1 itself, but a kernel may read it.
         if layout != "offset" and place(leaf.shape, layout).strides != leaf.stride():
             layout = _layout_of_strides(leaf.stride())

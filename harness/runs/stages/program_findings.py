@@ -103,28 +103,28 @@ def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterat
                 groups[verdict.call.op, fault.kind].append((verdict, fault))
     firsts = [group[0] for group in groups.values()]
     # What `_reproduce` has returned for each wrong call.
-    again: dict[tuple[JudgedCall, Fault], tuple[Case, Fault] | str] = {}
+    reproduced: dict[tuple[JudgedCall, Fault], tuple[Case, Fault] | str] = {}
     shrunk: list[Finding] = []
     policy = job.plan.policy
     gating = [(verdict, fault) for verdict, fault in firsts if policy.gates(verdict.case, fault)]
     if gating and (checker := judge.checker()):
         progress("shrink the wrong calls", 0)
-        again = dict(
+        reproduced = dict(
             checker.pool.each(
                 lambda worker, wrong: _reproduce(judge, checker, worker, wrong),
                 gating[:_MOST_SHRUNK],
             )
         )
-        shrunk = explain(job, checker, (x for x in again.values() if isinstance(x, tuple)))
+        shrunk = explain(job, checker, (x for x in reproduced.values() if isinstance(x, tuple)))
     unused = list(shrunk)
     for wrong, group in zip(firsts, groups.values(), strict=True):
         (call, case, _), fault = wrong
         inputs, failures = judge.inputs_of(call), {each.case: its for each, its in group}
         finding = Cause(case, fault, [], failures).finding(judge.impl, inputs, "", wrong in gating)
-        seen = again.get(wrong, f"only the first {_MOST_SHRUNK} findings are")
-        if isinstance(seen, tuple):
+        repeat = reproduced.get(wrong, f"only the first {_MOST_SHRUNK} findings are")
+        if isinstance(repeat, tuple):
             # A finding's `also` has the other kinds of fault that have the same cause.
-            matches = (f for f in shrunk if f.op == call.op and seen[1].kind in (f.kind, *f.also))
+            matches = (f for f in shrunk if f.op == call.op and repeat[1].kind in (f.kind, *f.also))
             if match := next(matches, None):
                 if match not in unused:
                     continue  # an earlier call, with another kind of fault, has the same cause
@@ -134,7 +134,7 @@ def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterat
                 finding = replace(match, also=also, **of_program)
         if finding.gates and not finding.repro:
             note = judge.why_no_replay or (
-                seen if isinstance(seen, str) else "it fails only at times"
+                repeat if isinstance(repeat, str) else "it fails only at times"
             )
             finding = replace(finding, where_note=f"not shrunk, and not located: {note}")
         given = inputs.call_text(judge.cases[call])

@@ -23,7 +23,7 @@ from .files import COLUMNS, is_yaml
 INTERRUPTED = 130  # the status of a program that the user has ended
 # At a terminal, Ctrl-C reaches the program too. It gets this many seconds to end before it is sent
 # another SIGINT.
-_TOLD_BY_TERMINAL_S = 30
+_GRACE_S = 30
 _VARIABLES = ("HARNESS_TRACE", "HARNESS_CAPTURE")
 
 Calls = collections.Counter[tuple[str, ...]]  # how often each row of a cases file was called
@@ -46,8 +46,8 @@ def run_traced(command: Sequence[str], variables: Mapping[str, str], stdout: IO[
         return program.wait()
     except KeyboardInterrupt:
         with contextlib.suppress(KeyboardInterrupt):
-            with contextlib.suppress(subprocess.TimeoutExpired):  # a terminal has told it too
-                program.wait(_TOLD_BY_TERMINAL_S if os.isatty(0) else 0)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # a terminal sent it SIGINT too
+                program.wait(_GRACE_S if os.isatty(0) else 0)
             program.send_signal(signal.SIGINT)
             program.wait()
         program.kill()

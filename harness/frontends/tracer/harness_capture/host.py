@@ -36,6 +36,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.dtype in DTYPES and not (is_wrapper or is_lazy) and torch._C._has_storage(tensor)
 
 
+def is_aligned(tensor: torch.Tensor) -> bool:
+    """Return whether its address is a multiple of 16. Triton compiles another kernel if not."""
+    return tensor.data_ptr() % 16 == 0
+
+
 def span_of(tensor: torch.Tensor) -> int:
     """Return the number of elements of storage from the tensor's first element to its last."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)

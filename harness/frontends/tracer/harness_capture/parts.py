@@ -190,7 +190,10 @@ def _indexed_dim_count(indices: Sequence[torch.Tensor | None]) -> int:
 
 
 def axes_of_inputs(base_name: str, names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
-    """Return the axes along which a reduction's inputs stay valid, though its result changes."""
+    """Return the axes along which to sample the inputs of a reduction to one number.
+
+    The sample is still a valid call, though it has another result.
+    """
     letters = {"self": "b_hw*", "target": "bhw*"} if base_name in NLL_LOSSES else {"*": _ALL_DIMS}
     inputs: Shapes = {key: shape for key, shape in shapes.items() if isinstance(key, int)}
     return [_without_broadcast(axis, shapes) for axis in _axes_from_letters(letters, names, inputs)]

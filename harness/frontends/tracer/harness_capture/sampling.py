@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-Range = tuple[float, float]  # a tensor's smallest and largest value
+from .host import Range
 
 # After this many calls with unusual values, a new extreme must beat the last by a growing margin.
 _CALLS_WITHOUT_MARGIN = 12

@@ -15,7 +15,7 @@ import torch
 from . import parts
 from .arguments import Arguments, NotCapturableError
 from .capture_files import Array, CaptureFiles
-from .host import DTYPES, Range, bits_on_host, gathered_bits, span_of
+from .host import DTYPES, Range, bits_on_host, gathered_bits, is_aligned, span_of
 from .operators import Operator, precision_allowed
 from .reductions import Sum, sums_of
 from .sampling import OVER_BUDGET, Priority, Signature
@@ -25,7 +25,6 @@ from .sites import CallSite
 _INPUT_FACTOR = 8
 _MOST_UNCUT_ELEMENTS = 2**24  # an aten call is not stored if a tensor stays larger after cutting
 _MOST_HOST_BYTES = 2**32
-_ALIGNMENT = 16
 TOO_LARGE_TO_COPY = "it may write its inputs, which are too large to copy to the host"
 _CANNOT_BE_CUT = "it is too large, and cannot be cut into parts"
 SUMS = "sums"  # among the results of a large reduction, this names its `Sum`s, one in each row
@@ -157,7 +156,7 @@ def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int, is_serial
 def _cuts_along(
     axes: Sequence[parts.Axis], shapes: parts.Shapes, limits: Mapping[parts.Key, int]
 ) -> list[_Cut] | None:
-    """Return how far to cut each axis, or None if a tensor stays too large all the same."""
+    """Return how far to cut each axis, or None if a tensor is too large even when it is cut."""
     lengths = [parts.length_of(axis, shapes) for axis in axes]
     cuts = map(_Cut, axes, lengths, parts.kept_lengths(axes, shapes, limits, _MOST_UNCUT_ELEMENTS))
     shortened = [cut for cut in cuts if cut.kept < cut.length]
@@ -337,13 +336,16 @@ def _shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _described(tensor: torch.Tensor, values: Range | None, has_gradient: bool) -> dict[str, Any]:
-    """Describe a tensor. Of its values, this tells only a float's sign and an index's range."""
+    """Describe a tensor. Of its values, this tells only a float's sign and an index's range.
+
+    `has_gradient` is False for an aten call, since its backward op is a call of its own.
+    """
     low, high = values or (-1, 1)
     return {
         "shape": list(tensor.shape),
         "strides": tensor.stride(),
         "dtype": str(tensor.dtype).removeprefix("torch."),
-        "is_aligned": tensor.data_ptr() % _ALIGNMENT == 0,
+        "is_aligned": is_aligned(tensor),
         "requires_grad": has_gradient and tensor.requires_grad and torch.is_grad_enabled(),
         "low": 0 if low >= 0 else -1,
         "high": 1 if tensor.is_floating_point() else high,
