@@ -53,7 +53,7 @@ def store(folder, op, args, spoil=lambda result: None, kernel=None, nth=1, **kwa
     call = storing.Call(name, operator, arguments, Signature(0, name, nth), CallSite())
     call.before = {i: bits_on_host(x, must_copy=True) for i, x in enumerate(arguments.tensors)}
     results = results_in((kernel or op)(*args))
-    spoil(next(iter(results.values()), arguments.tensors[0]))
+    spoil([*results.values(), *arguments.tensors][0])
     call.ranges = {i: range_of(x) for i, x in enumerate(arguments.tensors)}
     event = storing.store(CaptureFiles(str(folder)), call, results, 64, 1e9)
     captured.write_index(folder, [captured.Entry(name, event["key"])])
@@ -96,6 +96,14 @@ CALLS = {
     aten.embedding.default: lambda: (randn(50, 40), torch.tensor([[49, 0, 7]] * 4)),
     aten._log_softmax.default: lambda: (randn(6, 7, 20), 1, False),
     aten.max.dim: lambda: (randn(20, 7, 30), 1),
+    aten.sort.default: lambda: (randn(30, 7),),  # the dispatcher leaves out `dim=-1`
+    aten.topk.default: lambda: (randn(30, 7), 3),
+    aten.stack.default: lambda: ([randn(30, 4), randn(4, 30).t()], 1),
+    aten.glu.default: lambda: (randn(30, 8),),
+    aten.constant_pad_nd.default: lambda: (randn(9, 3, 20), [0, 0, 2, -1], 0.5),
+    aten.reflection_pad1d_backward.default: lambda: (randn(6, 7, 8), randn(6, 7, 5), [1, 2]),
+    aten.zeros.default: lambda: ([30, 40],),
+    aten.new_full.default: lambda: (randn(50, 20), [3, 400], 2.5),
     aten.cat.default: lambda: ([randn(30, 4), torch.ones(1, 4).expand(30, 4)], -1),
     aten.native_layer_norm.default: lambda: (randn(4, 9, 6), [6], randn(6), None, 1e-5),
     aten.native_batch_norm.default: lambda: (
@@ -175,6 +183,7 @@ REDUCTIONS = {
     aten._foreach_norm.Scalar: lambda: ([randn(30, 100)], 2),
     aten.linalg_vector_norm.default: lambda: (randn(3000).half(), float("inf")),
     aten.std_mean.correction: lambda: (randn(60, 50) + 9,),
+    aten.var.dim: lambda: (randn(1, 900), [1], False),
     aten.max.default: lambda: (randn(3000)[::2],),
     aten.argmin.default: lambda: (randn(60, 50).round().t(),),
     aten.count_nonzero.default: lambda: (randn(3000) > 0,),
@@ -227,6 +236,12 @@ def convolution_backward():
     return *tensors, [8], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3
 
 
+def layer_norm_backward():
+    (grad, x), weight = randn(2, 10, 4, 30), randn(4, 30)
+    _, *saved = aten.native_layer_norm(x, [4, 30], None, None, 1e-5)
+    return grad, x, [4, 30], *saved, weight, weight * 2, [True] * 3
+
+
 @pytest.mark.usefixtures("_tiny_limits")
 @pytest.mark.parametrize(
     "op, call, nth_call, judged",
@@ -236,6 +251,8 @@ def convolution_backward():
         (_ATTENTION_BACKWARD, long_attention_backward, 2, 1),
         (aten.convolution_backward.default, convolution_backward, 1, 0),
         (aten.convolution_backward.default, convolution_backward, 2, 1),
+        (aten.native_layer_norm_backward.default, layer_norm_backward, 2, 1),
+        (aten.native_layer_norm_backward.default, layer_norm_backward, 2, 2),
     ],
 )
 def test_calls_take_turns_at_the_results_that_need_different_parts(
@@ -243,7 +260,7 @@ def test_calls_take_turns_at_the_results_that_need_different_parts(
 ):
     def wrong(*args):
         results = op(*args)
-        results[judged][(-1,) * 4] += 0.01
+        results[judged][(-1,) * results[judged].dim()] += 0.01
         return results
 
     assert recorded_verdict(folder, store(folder, op, call(), kernel=wrong, nth=nth_call)).faults
@@ -399,3 +416,9 @@ def test_a_damaged_capture_is_refused_and_runs_nothing(folder):
         spec_and_case(folder)
     captured.write_index(folder, [captured.Entry("aten::from_file", event["key"])])
     assert "aten::from_file" not in dict(captured.with_captured_calls(load_specs(), folder, 1))
+
+
+def test_a_call_with_no_input_tensor_is_shrunk_by_its_size(folder):
+    store(folder, aten.ones.default, ([512, 512],))
+    spec, case = spec_and_case(folder, most_elements=1024)
+    assert spec.inputs.call(case).leaves == [32, 32]

@@ -12,10 +12,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ...inputs.call import Call, GeneratorArg, named_leaves
+from ...inputs.layouts import place
 from ...model.case import FLOAT8S, FLOATS, INTEGERS, ORDER, STRIDES
 from ...model.errors import HarnessError
-
-_ALIGNMENT = 16  # Triton compiles another kernel for a pointer that is no multiple of this
+from ..tracer.harness_capture import host
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,8 @@ class Cut:
 
     Attributes:
         kept: How many positions (indices) along it were stored.
-        input_dims: The dim that is this axis, for each input tensor by its index.
+        input_dims: The dim that is this axis, for each input tensor by its index. It is empty for
+            an op such as `zeros`, whose argument `size` gives the axis's length.
         result_dims: The same for each result, by its name.
         queries, keys: The stored positions, if the axis is attention's queries, or its keys.
     """
@@ -162,6 +163,13 @@ class CapturedCall:
             sizes["N"] = shapes[0][0]
         if self.cuts and "bias_sizes[0]" in self.names:  # the channels of `grad_output`
             sizes["bias_sizes[0]"] = shapes[0][1]
+        # A layer norm is told the sizes of its input's last dims.
+        listed = [name for name in self.names if self.cuts and name.startswith("normalized_shape[")]
+        sizes |= {name: shapes[0][dim] for dim, name in enumerate(listed, -len(listed))}
+        for cut in self.cuts:
+            if not cut.input_dims:
+                name = f"size[{cut.result_dims['result']}]"
+                sizes[name] = min(leaves[self.names.index(name)], cut.kept)
         return [sizes.get(name, leaf) for name, leaf in zip(self.names, leaves, strict=True)]
 
 
@@ -175,6 +183,10 @@ class CallWithRepeats(Call):
         return Call(leaves, self.structure).bind(tensors, generator, device)
 
 
+def _layout_of_strides(strides: Sequence[int]) -> str:
+    return STRIDES + ":".join(map(str, strides))
+
+
 def layout_named(shape: Sequence[int], strides: Sequence[int], is_aligned: bool = True) -> str:
     """Return the name of the layout that these strides make, such as "contiguous".
 
@@ -186,7 +198,7 @@ def layout_named(shape: Sequence[int], strides: Sequence[int], is_aligned: bool 
     step = 1
     for dim in reversed(wide_dims):
         if strides[dim] != step and 0 not in shape:
-            return STRIDES + ":".join(map(str, strides))
+            return _layout_of_strides(strides)
         step *= shape[dim]
     if wide_dims == sorted(wide_dims) or 0 in shape:
         return "contiguous" if is_aligned else "offset"
@@ -218,7 +230,10 @@ def call_in_memory(
         if id(leaf) in index_by_id:
             return SameTensor(index_by_id[id(leaf)])
         index_by_id[id(leaf)] = len(index_by_id)
-        layout = layout_named(leaf.shape, leaf.stride(), leaf.data_ptr() % _ALIGNMENT == 0)
+        layout = layout_named(leaf.shape, leaf.stride(), host.is_aligned(leaf))
+        # A named layout chooses the stride of a dim of size 1 itself, but a kernel may read it.
+        if layout != "offset" and place(leaf.shape, layout).strides != leaf.stride():
+            layout = _layout_of_strides(leaf.stride())
         requires_grad = leaf.requires_grad and torch.is_grad_enabled()
         return CapturedTensor(tuple(leaf.shape), dtype, layout, lambda: values, requires_grad)
 

@@ -8,6 +8,7 @@ computed the whole call, so the part shows what it really did.
 """
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -49,12 +50,16 @@ _ALONG_DIM = {
     *("_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data", "cumsum", "cat"),
     *("_log_softmax_backward_data", "sum", "mean", "amax", "amin", "max", "min", "argmax", "sort"),
     *("argmin", "topk", "var", "var_mean", "std", "logsumexp", "linalg_vector_norm", "any", "all"),
-    *("prod", "slice_backward", "select_backward", "flip", "roll", "cumprod", "nansum"),
+    *("prod", "slice_backward", "select_backward", "flip", "roll", "cumprod", "nansum", "stack"),
+    *("glu", "glu_backward", "kthvalue", "median", "cummax", "cummin", "logcumsumexp"),
+    *("aminmax", "std_mean"),
 }
 # These also work along one dim, with an `index` that is a vector, or a tensor of the same rank.
 _ALONG_DIM_BY_VECTOR = {"index_select", "index_add", "index_copy", "index_fill"}
 _ALONG_DIM_BY_TENSOR = {"gather", "scatter", "scatter_add"}
 _INDEXING = ("index", "index_put", "_index_put_impl")
+_PADDING = re.compile(r"pad$|(constant|reflection|replication)_pad")
+_FILLS = ("zeros", "ones", "full")  # with their `new_` forms, these make a tensor of one value
 _NORMS = ("native_layer_norm", "_fused_rms_norm")
 # A backward op first returns the gradient of its input or query. The others are those of its weight
 # and bias, or of attention's key and value.
@@ -66,10 +71,9 @@ def results_to_leave_out(base_name: str) -> list[set[str]]:
 
     The gradient of a weight adds up the whole batch, for example, and that of the input does not.
     """
-    if base_name == "convolution_backward" or (is_attention(base_name) and "backward" in base_name):
-        return [_OTHER_GRADIENTS, _FIRST_GRADIENT]
-    has_weights = base_name.removesuffix("_backward") in _NORMS
-    return [_OTHER_GRADIENTS] if has_weights and "backward" in base_name else []
+    forward = base_name.removesuffix("_backward")
+    can_be_split = forward in ("convolution", *_NORMS) or is_attention(forward)
+    return [_OTHER_GRADIENTS, _FIRST_GRADIENT] if can_be_split and forward != base_name else []
 
 
 def is_attention(base_name: str) -> bool:
@@ -105,7 +109,7 @@ def _axes_of_op_along_dims(
     base_name: str, named: Mapping[str, Any], names: Mapping[Key, str], shapes: Shapes
 ) -> list[Axis]:
     """Return the axes of an op whose argument `dim`, or `dims`, says what it works along."""
-    dims = named.get("dim", named.get("dims", 0 if base_name == "cat" else None))
+    dims = named.get("dim", named.get("dims"))
     dims = [dims] if isinstance(dims, int) else dims
     if base_name in _ALONG_DIM_BY_VECTOR:
         shapes = {
@@ -163,6 +167,22 @@ def _convolution_backward_axes(
     return _axes_from_letters(letters, names, shapes)
 
 
+def _norm_axes(
+    is_backward: bool, normalized_dims: int, names: Mapping[Key, str], shapes: Shapes
+) -> list[Axis]:
+    """Return the rows of a layer norm or an RMS norm or, for the weight's gradient, its columns.
+
+    A backward pass is given each row's statistics, so a column of the weight's or the bias's
+    gradient depends on no other column. The input's gradient depends on all of them.
+    """
+    if not (is_backward and shapes.keys() & _OTHER_GRADIENTS):
+        rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
+        return list(_axes_other_than(range(-normalized_dims, 0), rows))
+    if shapes.keys() & _FIRST_GRADIENT:
+        return []
+    return _axes_from_letters({"*": _ALL_DIMS[:normalized_dims]}, names, shapes)
+
+
 def _indexed_dim_count(indices: Sequence[torch.Tensor | None]) -> int:
     """Return how many leading dims `indices` covers. A mask covers as many dims as it has."""
     masks = (torch.bool, torch.uint8)
@@ -170,7 +190,10 @@ def _indexed_dim_count(indices: Sequence[torch.Tensor | None]) -> int:
 
 
 def axes_of_inputs(base_name: str, names: Mapping[Key, str], shapes: Shapes) -> list[Axis]:
-    """Return the axes along which a reduction's inputs stay valid, though its result changes."""
+    """Return the axes along which to sample the inputs of a reduction to one number.
+
+    The sample is still a valid call, though it has another result.
+    """
     letters = {"self": "b_hw*", "target": "bhw*"} if base_name in NLL_LOSSES else {"*": _ALL_DIMS}
     inputs: Shapes = {key: shape for key, shape in shapes.items() if isinstance(key, int)}
     return [_without_broadcast(axis, shapes) for axis in _axes_from_letters(letters, names, inputs)]
@@ -187,13 +210,15 @@ def axes_of(
     """Return the axes along which a call can be cut. An op that has no rule here has none.
 
     Parameters:
-        named: The call's arguments by name.
+        named: The call's arguments by name, with the defaults of those that it leaves out.
         names: For each tensor, the name of its argument or result.
         shapes: The shapes of the inputs, and of the results that are to be judged.
         cuts_sequences: Whether attention may also be cut along its queries or keys.
     """
     if is_attention(base_name):
         return _attention_axes("backward" in base_name, cuts_sequences, names, shapes)
+    if base_name.removeprefix("new_") in _FILLS:  # the shape of `self` has no bearing on the result
+        return _axes_from_letters({"result": _ALL_DIMS, "self": _ALL_DIMS.upper()}, names, shapes)
     rank, first_shape = max(map(len, shapes.values())), next(iter(shapes.values()))
     is_upsample = base_name.removeprefix("_").startswith("upsample_")
     axes: list[Axis] = []
@@ -217,19 +242,21 @@ def axes_of(
         axes = [{key: min(len(shape) - 1, 1) for key, shape in with_channels.items()}]
     elif ("pool2d" in base_name and rank == 4) or is_upsample:
         axes = _axes_from_letters({"*": "bc*"}, names, shapes)
-    elif base_name.removesuffix("_backward") in _NORMS and (
-        base_name in _NORMS or not shapes.keys() & _OTHER_GRADIENTS
-    ):
-        rows = {key: shape for key, shape in shapes.items() if names[key] not in ("weight", "bias")}
-        axes = list(_axes_other_than(range(-len(named["normalized_shape"]), 0), rows))
+    elif base_name.removesuffix("_backward") in _NORMS:
+        axes = _norm_axes("backward" in base_name, len(named["normalized_shape"]), names, shapes)
     elif base_name in _INDEXING and _indexed_dim_count(named["indices"]) < len(first_shape):
         # The last dim is not indexed.
         axes = _axes_from_letters(
             dict.fromkeys(("self", "values", "result", "out"), "e"), names, shapes
         )
+    elif _PADDING.match(base_name):  # it has two widths for each dim, from the last one backwards
+        widths = named.get("pad", named.get("padding", ()))
+        padded = [-1 - index // 2 for index, width in enumerate(widths) if width]
+        axes = list(_axes_other_than(padded, shapes))
     elif base_name in _ALONG_DIM | _ALONG_DIM_BY_VECTOR | _ALONG_DIM_BY_TENSOR:
         axes = _axes_of_op_along_dims(base_name, named, names, shapes)
-    return [_without_broadcast(axis, shapes) for axis in axes if axis]
+    axes = [_without_broadcast(axis, shapes) for axis in axes if axis]
+    return [axis for axis in axes if any(isinstance(key, int) for key in axis)]  # in some input
 
 
 def _without_broadcast(axis: Axis, shapes: Shapes) -> Axis:
