@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction, mangle_type
 
 from .launch import Launch
-from .source import bundle_of
+from .source import Bundle, bundle_of, tuple_literal
 
 
 def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,6 +21,29 @@ def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> d
 def grid_of(grid: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
     """Return the sizes of a grid, which may be given as a function of the arguments."""
     return tuple(int(size) for size in (grid(arguments) if callable(grid) else grid))
+
+
+def _is_constant(value: Any, specialised: bool) -> bool:
+    """Return whether Triton compiles an argument's value into the kernel, as it does with a 1."""
+    is_one = type(value) is int and value == 1 and specialised
+    return is_one or value is None or isinstance(value, tl.constexpr | JITFunction)
+
+
+def _type_of(value: Any, bundle: Bundle) -> str:
+    """Return an argument's type, such as "*fp32".
+
+    For a tuple this is Python source that also holds its constants. The strides `(64, 1)` give
+    `('i32', tl.constexpr(1), )`.
+    """
+
+    def source_of(item: Any) -> str:
+        if _is_constant(item, specialised=True):
+            return f"tl.constexpr({bundle.literal(item)})"
+        return _type_of(item, bundle) if isinstance(item, tuple) else repr(_type_of(item, bundle))
+
+    if isinstance(value, tuple):
+        return tuple_literal(value, map(source_of, value))
+    return mangle_type(value)
 
 
 def describe(
@@ -41,12 +64,10 @@ def describe(
     for parameter in kernel.params:
         value = values[parameter.name]
         specialised = not parameter.do_not_specialize
-        is_one = type(value) is int and value == 1 and specialised
-        is_constant = value is None or isinstance(value, tl.constexpr | JITFunction)
-        if parameter.is_constexpr or is_one or is_constant:
+        if parameter.is_constexpr or _is_constant(value, specialised):
             constants.append((parameter.name, bundle.literal(value)))
             continue
-        signature.append((parameter.name, parameter.annotation_type or mangle_type(value)))
+        signature.append((parameter.name, parameter.annotation_type or _type_of(value, bundle)))
         number = value.data_ptr() if hasattr(value, "data_ptr") else value
         if type(number) is int and number % 16 == 0 and specialised and divisibility:
             divisible.append(parameter.name)

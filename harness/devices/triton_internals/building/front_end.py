@@ -45,9 +45,18 @@ def _load(source: str) -> dict[str, Any]:
     return vars(module)
 
 
-def _lists_to_tuples(arg_type: Any) -> Any:
-    """Turn the lists that JSON has made of a tuple argument's type back into tuples."""
-    return arg_type if isinstance(arg_type, str) else tuple(map(_lists_to_tuples, arg_type))
+def _move_constants_out(arg_type: Any, path: tuple[int, ...], constants: dict[Any, Any]) -> Any:
+    """Return a tuple's type with "constexpr" for each constant, which is added to `constants`.
+
+    Its key there is its `path`: the parameter's index, and then its index in each nested tuple.
+    """
+    if isinstance(arg_type, str):
+        return arg_type
+    if not isinstance(arg_type, tuple):
+        constants[path] = arg_type.value
+        return "constexpr"
+    items = [_move_constants_out(item, (*path, n), constants) for n, item in enumerate(arg_type)]
+    return getattr(arg_type, "_make", tuple)(items)  # a named tuple keeps its fields
 
 
 def compiler_input_for(launch: dict[str, Any]) -> ASTSource:
@@ -57,7 +66,10 @@ def compiler_input_for(launch: dict[str, Any]) -> ASTSource:
     constants = {name: eval(text, scope) for name, text in launch["constants"]}
     if "constexprs" not in inspect.signature(ASTSource).parameters:  # before Triton 3.3
         return ASTSource(kernel, {n: re.sub("u1$", "i1", t) for n, t in types.items()}, constants)
-    signature = {name: _lists_to_tuples(types.get(name, "constexpr")) for name in kernel.arg_names}
+    signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
+    for index, (name, arg_type) in enumerate(signature.items()):
+        if arg_type.endswith(")"):  # the source of a tuple
+            signature[name] = _move_constants_out(eval(arg_type, scope), (index,), constants)
     attrs = {(kernel.arg_names.index(n),): [["tt.divisibility", 16]] for n in launch["divisible"]}
     return ASTSource(kernel, signature, constants, attrs)
 

@@ -10,7 +10,8 @@ class Launch:
 
     kernel: str
     source: str = field(repr=False)  # a module that holds the kernel and all that it calls
-    signature: tuple[tuple[str, str], ...]  # each argument's type, as in ("x_ptr", "*fp32")
+    # Each argument's type, as in ("x_ptr", "*fp32"). A tuple's type is Python source.
+    signature: tuple[tuple[str, str], ...]
     constants: tuple[tuple[str, str], ...]  # each as Python source, as in ("BLOCK", "1024")
     divisible: tuple[str, ...]  # the arguments that 16 divides
     warps: int

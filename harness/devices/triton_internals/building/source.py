@@ -7,13 +7,14 @@ import ast
 import functools
 import inspect
 import textwrap
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
 import triton.language as tl
 from triton.runtime import JITFunction
 
-_HEADER = "import triton\nimport triton.language as tl\n"
+_HEADER = "import collections\nimport triton\nimport triton.language as tl\n"
 
 
 def _is_tritons(value: Any) -> bool:
@@ -41,6 +42,14 @@ def _innermost(value: Any) -> Any:
     return value
 
 
+def tuple_literal(like: tuple[Any, ...], items: Iterable[str]) -> str:
+    """Return the source of a tuple of `items`. It has the field names of `like`, if any."""
+    listed = f"({''.join(f'{item}, ' for item in items)})"
+    if fields := getattr(like, "_fields", None):
+        return f"collections.namedtuple({type(like).__name__!r}, {fields!r}){listed}"
+    return listed
+
+
 class Bundle:
     """The source of a module, to which each global that a kernel uses is added on demand."""
 
@@ -62,7 +71,7 @@ class Bundle:
         if isinstance(value, JITFunction) or _is_python_function(value):
             return self.name_of(value, value.__name__)
         if isinstance(value, tuple):
-            return f"({''.join(self.literal(item) + ', ' for item in value)})"
+            return tuple_literal(value, map(self.literal, value))
         return f"float('{value}')" if isinstance(value, float) else repr(value)
 
     def name_of(self, value: Any, wanted_name: str) -> str:
@@ -76,7 +85,7 @@ class Bundle:
         if id(value) in self._names:
             return self._names[id(value)]
         self._kept.append(value)
-        taken = wanted_name in self._names.values() or wanted_name == "tl"
+        taken = wanted_name in self._names.values() or wanted_name in ("tl", "collections")
         name = self._names[id(value)] = (
             f"{wanted_name}_{len(self._names)}" if taken else wanted_name
         )

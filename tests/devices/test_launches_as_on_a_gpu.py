@@ -1,0 +1,44 @@
+"""A launch is accepted or refused, and gives its results, as it would on a GPU."""
+
+import pytest
+
+from conftest import outcomes
+from harness.frontends.loading import load_specs
+
+IMPLEMENTATION = """
+import collections, numpy, torch, triton, triton.language as tl
+Pair = collections.namedtuple("Pair", "first second")
+@triton.jit
+def kernel(ptr, arg, CONSTANT: tl.constexpr = None):
+    offs = tl.arange(0, 4)
+    {body}
+def prod(x):
+    out = torch.arange(4.0)
+    {launch}
+    assert out.tolist() == {expected}, out
+    return x.prod()
+"""
+ADD = "tl.store(ptr + offs, tl.load(ptr + offs) + arg)"
+
+
+def outcome_of(tmp_path, body, launch, expected):
+    source = IMPLEMENTATION.format(body=body, launch=launch, expected=expected)
+    (path := tmp_path / "launching.py").write_text(source)
+    (outcome,) = outcomes(path, [load_specs()["prod"].case((4,))])
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments"),
+    [
+        ("tl.store(ptr + offs * arg[0], 5.0)", "out.stride()"),
+        (
+            "tl.store(ptr + tl.arange(0, arg.second[0]), arg.first + CONSTANT.first)",
+            "Pair(2, (tl.constexpr(4), None)), Pair(3, 0)",
+        ),
+    ],
+)
+def test_a_tuple_may_hold_constants_and_have_field_names(tmp_path, body, arguments):
+    outcome = outcome_of(tmp_path, body, f"kernel[(1,)](out, {arguments})", [5] * 4)
+    assert outcome.status == "pass"
+    assert "not_compiled" not in outcome.flags
