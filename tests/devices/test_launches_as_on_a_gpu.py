@@ -42,3 +42,16 @@ def test_a_tuple_may_hold_constants_and_have_field_names(tmp_path, body, argumen
     outcome = outcome_of(tmp_path, body, f"kernel[(1,)](out, {arguments})", [5] * 4)
     assert outcome.status == "pass"
     assert "not_compiled" not in outcome.flags
+
+
+@pytest.mark.parametrize(
+    ("value", "expected", "status"),
+    [
+        ("tl.sum(tl.load(ptr + offs))", [6] * 4, "fault"),  # right only on the old values
+        ("tl.load(ptr + pid - 1, pid > 0, 5.0)", [5] * 4, "fault"),  # and only on the new ones
+        ("tl.sum(tl.where(offs == pid, tl.load(ptr + offs), 1.0))", [3, 4, 5, 6], "pass"),
+    ],
+)
+def test_a_result_may_rely_on_neither_order_of_a_race(tmp_path, value, expected, status):
+    body = f"pid = tl.program_id(0); tl.store(ptr + pid, {value})"
+    assert outcome_of(tmp_path, body, "kernel[(4,)](out, 0)", expected).status == status

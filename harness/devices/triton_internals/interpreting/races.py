@@ -1,8 +1,10 @@
 """Races between the programs of one launch.
 
 The interpreter runs programs one at a time, so each would see all that the earlier ones wrote. A
-GPU promises no such thing. A program is therefore given what the memory held before the launch, as
-it may be on a GPU, and a race fails a check only if it changes the result.
+GPU may give it either that or what the memory held before the launch, and a faulty kernel may rely
+on either: on the new values if it merges partial results, and on the old ones if it works in place.
+So the programs that read another's writes take turns. The first gets the old values, the second the
+new ones, and so on. A race fails a check only if it changes the result.
 """
 
 import ctypes
@@ -53,6 +55,7 @@ class Races:
     def __init__(self, storages: Sequence[tuple[int, int]] = ()) -> None:
         self._storages, self._written = storages, dict[int, _WrittenStorage]()
         self.program = 0  # the number of the running program
+        self._readers: set[int] = set()  # the programs so far that have read another's writes
 
     def stop(self) -> None:
         """Stop tracking, because an atomic or a volatile load may order the launch's programs."""
@@ -71,7 +74,8 @@ class Races:
     def redirect(self, addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
         """Return `addresses`, with those that other programs wrote pointing at the old values.
 
-        Return None if the load reads nothing that another program wrote.
+        Return None if the load reads nothing that another program wrote, or if it is this
+        program's turn to get the new values.
         """
         for written in self._written.values():
             if (inside := mask & (addresses >= written.first) & (addresses < written.end)).any():
@@ -79,6 +83,9 @@ class Races:
                 writers = written.writers()[offsets]
                 if (raced := inside & (writers != 0) & (writers != self.program)).any():
                     RaceLog.current.saw_a_race = True
+                    self._readers.add(self.program)
+                    if len(self._readers) % 2 == 0:
+                        return None
                     old = offsets + np.uint64(written.before.ctypes.data)
                     return np.where(raced, old, addresses)
         return None
