@@ -55,3 +55,17 @@ def test_a_tuple_may_hold_constants_and_have_field_names(tmp_path, body, argumen
 def test_a_result_may_rely_on_neither_order_of_a_race(tmp_path, value, expected, status):
     body = f"pid = tl.program_id(0); tl.store(ptr + pid, {value})"
     assert outcome_of(tmp_path, body, "kernel[(4,)](out, 0)", expected).status == status
+
+
+@pytest.mark.parametrize(
+    ("launch", "message"),
+    [
+        ("kernel[(4 / 4,)](out, 2)", "integer"),
+        ("kernel[(1,)](out, 2, num_warps=4 // 256)", "power of 2"),
+        ("kernel[(1,)](out, numpy.prod([2]))", "int64"),
+    ],
+)
+def test_what_tritons_launcher_refuses_is_a_fault(tmp_path, launch, message):
+    (fault,) = outcome_of(tmp_path, ADD, launch, [2, 3, 4, 5]).faults
+    assert fault.kind == "raised"
+    assert message in str(fault)

@@ -1,5 +1,6 @@
 """Reading a launch's arguments as Triton reads them."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,10 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from .launch import Launch
 from .source import Bundle, bundle_of, tuple_literal
+
+
+class ArgumentTypeError(TypeError):
+    """Triton cannot pass a value of this type to a kernel, such as a list or a NumPy integer."""
 
 
 def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,8 +24,11 @@ def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> d
 
 
 def grid_of(grid: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
-    """Return the sizes of a grid, which may be given as a function of the arguments."""
-    return tuple(int(size) for size in (grid(arguments) if callable(grid) else grid))
+    """Return the sizes of a grid, which may be given as a function of the arguments.
+
+    Like Triton's launcher, raise TypeError for a size that is a float, even a whole one.
+    """
+    return tuple(map(operator.index, grid(arguments) if callable(grid) else grid))
 
 
 def _is_constant(value: Any, specialised: bool) -> bool:
@@ -43,7 +51,12 @@ def _type_of(value: Any, bundle: Bundle) -> str:
 
     if isinstance(value, tuple):
         return tuple_literal(value, map(source_of, value))
-    return mangle_type(value)
+    try:
+        return mangle_type(value)
+    except TypeError as error:
+        if callable(value):  # Triton's own jit functions have another class in the interpreter
+            raise
+        raise ArgumentTypeError(str(error)) from None
 
 
 def describe(

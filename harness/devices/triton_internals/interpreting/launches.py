@@ -23,7 +23,7 @@ from triton.runtime.errors import InterpreterError
 from ....model.errors import root_cause
 from ...vendors import limits
 from ...vendors.facts import Vendor
-from ..building.describing import arguments_of, describe, grid_of
+from ..building.describing import ArgumentTypeError, arguments_of, describe, grid_of
 from ..building.processes import FrontEnd
 from ..building.source import bundle_of
 from ..patching import patch
@@ -167,6 +167,9 @@ class Launcher:
             limits.check_dtype(self._vendor, str(tensor.dtype).removeprefix("torch."))
         if self._options and (unknown := set(arguments) - self._options - set(kernel.arg_names)):
             raise KeyError(f"{kernel.__name__} is launched with the unknown keyword {min(unknown)}")
+        warps = arguments.get("num_warps")
+        if self._options and warps is not None and (warps < 1 or warps & (warps - 1)):
+            raise AssertionError(f"num_warps must be a power of 2, not {warps}")  # as Triton does
         if self._compiles_first and not (Overrides.current.functions or ProgramChoice.current):
             self._require_compiles(kernel, arguments)
         if arguments.get("launch_cooperative_grid"):
@@ -181,6 +184,8 @@ class Launcher:
         """
         try:
             launch = describe(kernel, arguments, "", divisibility=False)
+        except ArgumentTypeError:
+            raise
         except Exception:  # it holds something that cannot be sent to the compiler's process
             CompilerLog.current.missed_a_launch = True
             return
