@@ -69,3 +69,8 @@ def test_what_tritons_launcher_refuses_is_a_fault(tmp_path, launch, message):
     (fault,) = outcome_of(tmp_path, ADD, launch, [2, 3, 4, 5]).faults
     assert fault.kind == "raised"
     assert message in str(fault)
+
+
+def test_a_scalar_or_a_mask_is_a_mask(tmp_path):
+    body = "tl.store(ptr + offs, tl.sum((arg > 0 or offs < 2).to(tl.float32)))"
+    assert outcome_of(tmp_path, body, "kernel[(1,)](out, 2)", [4] * 4).status == "pass"

@@ -27,11 +27,22 @@ def _is_block(value: Any) -> bool:
 
 
 def _logical(is_and: bool, first: Callable[[], Any], *rest: Callable[[], Any]) -> Any:
-    """Evaluate `and` or `or`, lane by lane for masks, where Python would keep only one operand."""
+    """Evaluate `and` or `or`, lane by lane for masks, where Python would keep only one operand.
+
+    As in the compiler, a bool that is known only at run time does not cut the evaluation short,
+    and takes the shape of a mask that follows it. A constant that decides the result ends it.
+    """
     result = first()
     for operand in rest:
         if _is_block(result):
             result = result & operand() if is_and else result | operand()
+        elif isinstance(result, tl.tensor) and result.dtype.is_int1():
+            if _is_block(other := operand()):
+                result = result & other if is_and else result | other
+            elif not isinstance(other, tl.tensor) and bool(other) != is_and:
+                return other
+            elif bool(result) == is_and:
+                result = other
         elif bool(result) == is_and:
             result = operand()
     return result
