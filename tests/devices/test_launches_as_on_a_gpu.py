@@ -74,3 +74,13 @@ def test_what_tritons_launcher_refuses_is_a_fault(tmp_path, launch, message):
 def test_a_scalar_or_a_mask_is_a_mask(tmp_path):
     body = "tl.store(ptr + offs, tl.sum((arg > 0 or offs < 2).to(tl.float32)))"
     assert outcome_of(tmp_path, body, "kernel[(1,)](out, 2)", [4] * 4).status == "pass"
+
+
+def test_the_shapes_of_keyword_arguments_pick_the_config_too(tmp_path):
+    launch = """configs = [triton.Config({"CONSTANT": n}) for n in range(2)]
+    tuned, picked = triton.autotune(configs, ["arg"])(kernel), set()
+    for size in range(4, 20):
+        tuned[(1,)](ptr=torch.zeros(size), arg=size)
+        picked.add(tuned.best_config.kwargs["CONSTANT"])
+    out[:] = len(picked)"""
+    assert outcome_of(tmp_path, ADD, launch, [2] * 4).status == "pass"

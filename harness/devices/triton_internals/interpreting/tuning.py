@@ -20,6 +20,7 @@ def install(vendor: Vendor) -> None:
     def winner_first(self: Any, kwargs: Any) -> list[Any]:
         """Sort the configs by a hash of the arguments, so that each shape tries its own config."""
         shapes_and_scalars = [getattr(arg, "shape", arg) for arg in self.nargs.values()]
+        shapes_and_scalars += [arg.shape for arg in kwargs.values() if hasattr(arg, "shape")]
 
         def score(config: Any) -> tuple[bool, int]:
             """Return a sort key that puts configs with too many warps for the vendor last."""
