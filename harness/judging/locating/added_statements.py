@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...devices.triton_internals.interpreting.statements import Statement, walk
-from .candidate_edits import Edit
 from .operands import Operands, name_similarity
+from .statement_editor import Edit
 from .variables import Variables
 
 Addition = tuple[float, str, str]  # a cost, the variable that is updated, and the statement

@@ -9,22 +9,16 @@ it is tried. A value's `category` is "float", "int", "bool", "pointer" or "other
 """
 
 import ast
-import functools
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...devices.triton_internals.interpreting.kernel_trace import Line
 from ...devices.triton_internals.interpreting.statements import (
-    Statement,
     ValueType,
-    names_in,
-    type_at,
-    type_of,
 )
-from .operands import FUNCTIONS, Operands, name_similarity
-from .variables import Variables
+from .operands import FUNCTIONS, name_similarity
+from .statement_editor import Edit, StatementEditor, is_literal, parenthesized
 
 Change = tuple[float, str]  # a cost, and the new text of an expression
 _NUMBERS = ("float", "int")
@@ -75,143 +69,14 @@ _MAX_PAIRED_MASKS = 8  # only this many of the cheapest masks are also tried as 
 _IDENTITIES = ("0.0", "1.0", "-float('inf')", "float('inf')")
 
 
-class Edit(NamedTuple):
-    """A change to one statement. `text` is the whole new statement, or the one that is added."""
-
-    cost: float
-    statement: Statement
-    text: str
-    line: Line
-    old: str  # the text that is replaced, or "" if a statement is added after it
-    new: str  # what takes its place, or "" if the statement is removed
-    updated: str = ""  # the variable that an added statement updates
-
-    def __str__(self) -> str:
-        if not self.new:
-            return "without this statement"
-        new = ast.unparse(ast.parse(self.new))[:80]
-        if self.old:
-            return f"with `{new}` for `{self.old[:80]}`"
-        return f"with `{new}` after {'this block' if self.statement.body else 'it'}"
-
-
 def _callee(node: ast.AST) -> str:
     """Return the name of the function that `node` calls ("load" for `tl.load(p)`), or ""."""
     function = getattr(node, "func", None)
     return getattr(function, "attr", "") or getattr(function, "id", "")
 
 
-def _parenthesized(node: ast.AST) -> str:
-    """Return an expression's text in parentheses, so that any operator can be applied to it."""
-    return f"({ast.unparse(node)})"
-
-
-def _is_literal(node: ast.AST) -> bool:
-    """Return whether an expression is a literal number, such as `-1` or `float("inf")`."""
-    is_call_or_constant = isinstance(node, ast.Constant | ast.UnaryOp | ast.Call)
-    return is_call_or_constant and set(names_in(node)) <= {"float"}
-
-
-class Editor:
-    """Makes the edits of one statement.
-
-    Parameters:
-        statement: A statement that ran.
-        scope: The values of its function's variables, just before it first ran.
-        variables: How its function uses those variables.
-    """
-
-    def __init__(self, statement: Statement, scope: dict[str, Any], variables: Variables) -> None:
-        self._statement, self._scope, self._variables = statement, scope, variables
-        self._operands = Operands(scope, variables)
-        self._types = self._operands.types
-        self._node = ast.parse(statement.text).body[0]
-        pairs = zip(ast.walk(self._node), ast.walk(statement.node), strict=False)
-        self._lines = {node: getattr(original, "lineno", 0) for node, original in pairs}
-        self._parents = {x: node for node in self._lines for x in ast.iter_child_nodes(node)}
-        self._type = functools.cache(self._find_type)
-        # The expression whose value the statement assigns, stores, returns or tests.
-        self._value = getattr(self._node, "value", None) or getattr(self._node, "test", None)
-        if isinstance(self._node, ast.Expr):
-            arguments = getattr(self._value, "args", [])
-            self._value = arguments[1] if len(arguments) > 1 else None
-
-    @property
-    def assigned_text(self) -> str:
-        """Return the expression whose value the statement gives to a variable, or ""."""
-        return (
-            ast.unparse(self._value) if self._value and isinstance(self._node, ast.Assign) else ""
-        )
-
-    def _find_type(self, node: ast.AST) -> ValueType:
-        """Return the type of an expression in the statement, evaluating it if that is needed."""
-        if isinstance(node, ast.Name):
-            return self._types.get(node.id) or type_of(
-                self._statement.function.__globals__.get(node.id)
-            )
-        if isinstance(node, ast.Constant):
-            return type_of(node.value)
-        if not isinstance(node, ast.expr):
-            return ValueType("other")
-        return type_at(self._statement, ast.unparse(node), self._scope)
-
-    def _edit(self, cost: float, node: Any, new: str) -> Edit:
-        """Return the edit that puts `new` in the place of one expression.
-
-        The edit costs more if it removes the only use of a variable.
-        """
-        text = self._statement.text.encode()
-        before, after = text[: node.col_offset].decode(), text[node.end_col_offset :].decode()
-        old = text[node.col_offset : node.end_col_offset].decode()
-        lost = set(re.findall(r"\w+", old)) - set(re.findall(r"\w+", new))
-        cost += 1.5 * any(
-            name in self._types and self._variables.has_one_use(name) for name in lost
-        )
-        line = self._statement.line._replace(line=self._lines[node] or self._statement.line.line)
-        return Edit(cost, self._statement, f"{before}({new}){after}", line, old, new)
-
-    def _replace_statement(self, cost: float, text: str, old: str, new: str) -> Edit:
-        """Return the edit that replaces the whole statement by `text`."""
-        return Edit(cost, self._statement, text, self._statement.line, old, new)
-
-    def _expressions(self) -> Iterator[tuple[Any, ValueType]]:
-        """Yield each expression that the statement's first line evaluates, with its type."""
-        for node in self._lines:
-            is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-            is_callee = getattr(self._parents.get(node), "func", None) is node
-            if isinstance(node, ast.expr) and is_read and not is_callee and node.end_lineno == 1:
-                yield node, self._type(node)
-
-    # The next two methods change a value only to show which results depend on it.
-
-    def perturbation(self) -> Edit | None:
-        """Return an edit that perturbs the statement's value, or None if it has no such value.
-
-        A number or pointer is changed a little, a condition is inverted, and a loop is skipped.
-        """
-        if isinstance(self._node, ast.For):
-            return self._edit(0, self._node.iter, "()")
-        if not self._value:
-            return None
-        templates = {
-            "float": "{} * 1.25 + 0.125",
-            "int": "{} + 1",
-            "pointer": "{} + 1",
-            "bool": "{} == 0",
-        }
-        is_test = isinstance(self._node, ast.If)
-        category = "bool" if is_test else self._type(self._value).category
-        if category not in templates:
-            return None
-        return self._edit(0, self._value, templates[category].format(_parenthesized(self._value)))
-
-    def scalings(self) -> Iterator[Edit]:
-        """Yield the edits that make one float in the statement a little larger."""
-        for node, (category, _) in self._expressions():
-            parent = self._parents[node]
-            is_term = isinstance(getattr(parent, "op", None), ast.Add | ast.Sub)
-            if category == "float" and (node is self._value or is_term or _is_literal(node)):
-                yield self._edit(0, node, f"{_parenthesized(node)} * 1.03125")
+class Editor(StatementEditor):
+    """Makes the candidate edits of one statement."""
 
     def edits(self) -> Iterator[Edit]:
         """Yield every candidate edit, in no particular order."""
@@ -243,18 +108,12 @@ class Editor:
                 cost = edit.cost + 1.25 - name_similarity(name, other) / 2
                 yield edit._replace(cost=cost, text=edit.text.replace(edit.new, new), new=new)
 
-    def is_constant_if(self) -> bool:
-        """Return whether the statement is an `if` that tests only constants of the launch."""
-        # In the interpreter, a run-time value has a `handle`, and a `tl.constexpr` has none.
-        values = (self._scope.get(name) for name in self._statement.reads)
-        return isinstance(self._node, ast.If) and not any(hasattr(x, "handle") for x in values)
-
     def _other_operators(self, node: ast.AST, value_type: ValueType) -> Iterator[Change]:
         """Yield the expression with another operator, its operands swapped, or one of them gone."""
         match node:
             case ast.BinOp(left=left, op=op, right=right):
                 current = _SYMBOLS.get(type(op))
-                operands = _parenthesized(left), _parenthesized(right)
+                operands = parenthesized(left), parenthesized(right)
                 for symbol in _OPERATORS.get(value_type.category, "").split():
                     is_inverse = {symbol, current} in _INVERSE_OPERATORS
                     if symbol != current:
@@ -263,16 +122,16 @@ class Editor:
                     yield 2, f" {current} ".join(operands[::-1])
                 if current == "//":
                     yield 1.5, f"tl.cdiv({', '.join(operands)})"
-                yield 1.25 if _is_literal(right) else 2, operands[0]
+                yield 1.25 if is_literal(right) else 2, operands[0]
                 yield 2.5, operands[1]
                 if current == "*" and isinstance(getattr(left, "op", None), ast.FloorDiv):
-                    yield 1.5, _parenthesized(vars(left)["left"])  # no longer rounded down
+                    yield 1.5, parenthesized(vars(left)["left"])  # no longer rounded down
             case ast.BoolOp(op=op, values=values):
                 other_operator = " or " if isinstance(op, ast.And) else " and "
-                yield 2, other_operator.join(map(_parenthesized, values))
-                yield from ((2, _parenthesized(value)) for value in values)
+                yield 2, other_operator.join(map(parenthesized, values))
+                yield from ((2, parenthesized(value)) for value in values)
             case ast.UnaryOp(operand=operand):
-                yield 1.5, _parenthesized(operand)
+                yield 1.5, parenthesized(operand)
             case ast.IfExp(test=test, body=body, orelse=orelse):
                 yield 2, ast.unparse(ast.IfExp(test, orelse, body))
             case ast.Compare(left=left, ops=[op], comparators=[right]) if type(op) in _COMPARISONS:
@@ -281,10 +140,10 @@ class Editor:
                     is_near = symbol[0] == current[0] or {symbol, current} == {"==", "!="}
                     yield (
                         1 if is_near else 2.5,
-                        f"{_parenthesized(left)} {symbol} {_parenthesized(right)}",
+                        f"{parenthesized(left)} {symbol} {parenthesized(right)}",
                     )
             case ast.Subscript(value=value, slice=ast.Tuple(elts=[first, second])):
-                yield 2, f"{_parenthesized(value)}[{ast.unparse(second)}, {ast.unparse(first)}]"
+                yield 2, f"{parenthesized(value)}[{ast.unparse(second)}, {ast.unparse(first)}]"
 
     def _other_calls(self, node: ast.AST) -> Iterator[Change]:
         """Yield the call with a related function, with other arguments, or without the function."""
@@ -305,13 +164,13 @@ class Editor:
                 )
         for index, argument in enumerate(node.args):
             if self._type(argument) == self._type(node) != ValueType("other"):
-                is_clamp = len(node.args) == 2 and _is_literal(node.args[1 - index])
+                is_clamp = len(node.args) == 2 and is_literal(node.args[1 - index])
                 yield 1.5 if is_clamp else 2.5, args[index]
             if index and self._type(argument).category == self._type(node.args[index - 1]).category:
                 swapped = [*args[: index - 1], args[index], args[index - 1], *args[index + 1 :]]
                 yield 2.5, f"{function}({', '.join(swapped)})"
         if name == "cdiv":
-            yield 2, " // ".join(map(_parenthesized, node.args))
+            yield 2, " // ".join(map(parenthesized, node.args))
         if name in ("load", "store", "atomic_add") and node.args:
             yield from self._with_missing_mask(node, function, args)
 
@@ -374,7 +233,7 @@ class Editor:
                         3.25 - 1.5 * name_similarity(name, node.id) + 2.0 * (other.shape != shape)
                     )
                     yield cost - 2 * self._variables.unused_score(name), name
-        elif _is_literal(node) and category in _NUMBERS and not _is_literal(self._parents[node]):
+        elif is_literal(node) and category in _NUMBERS and not is_literal(self._parents[node]):
             value = eval(ast.unparse(node))  # it names nothing but `float`
             parent = self._parents[node]
             is_other_argument = getattr(parent, "arg", "") == "other"
@@ -405,7 +264,7 @@ class Editor:
         mask with one more bound. Terms that the kernel has elsewhere are tried too.
         """
         category, shape = value_type
-        text = _parenthesized(node)
+        text = parenthesized(node)
         extra_cost = 0.25 * (node is not self._value) + 0.5 * ("load(" in ast.unparse(node))
         # A mask is better changed in the statement that makes it than where its name is used.
         extra_cost += category == "bool" and isinstance(node, ast.Name)
@@ -419,7 +278,7 @@ class Editor:
                     (4 + extra_cost + cost, f"tl.where({mask}, {text}, {x})")
                     for x in _IDENTITIES[::2]
                 )
-        elif category in ("int", "pointer") and not _is_literal(node):
+        elif category in ("int", "pointer") and not is_literal(node):
             yield from ((3 + extra_cost, f"{text} {sign} 1") for sign in "+-")
         elif (
             category == "bool"
@@ -432,7 +291,7 @@ class Editor:
             yield from ((1.5 + extra_cost + cost, f"{text} & {bound}") for cost, bound in bounds)
             known = (x for x in self._variables.comparisons if x not in self._statement.text)
             yield from ((3 + extra_cost, f"{text} & ({comparison})") for comparison in known)
-        if not _is_literal(node):
+        if not is_literal(node):
             for cost, symbol, other in self._operands.operations(value_type):
                 yield cost + extra_cost, f"{text} {symbol} {other}"
             if category != "other":

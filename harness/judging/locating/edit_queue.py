@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .candidate_edits import Edit
+from .statement_editor import Edit
 from .suspects import Suspect
 
 # An edit, or a function that generates edits once it reaches the front of the queue.

@@ -23,11 +23,11 @@ from ...model.case import Case
 from ...model.faults import CaseEndedError
 from ..checks.guards import NAN, Poison
 from ..prepared_case import PreparedCase
-from .candidate_edits import Edit
 from .edit_queue import Candidate, EditQueue
 from .evidence import BlamedLine
 from .replayable_case import MILD_POISON, ReplayableCase
 from .rerun import Rerun
+from .statement_editor import Edit
 from .suspects import Suspect, replacement_for, suspects_in
 from .verifying import Verifier
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ...devices.triton_internals.interpreting.kernel_trace import Line
 from ...devices.triton_internals.interpreting.statements import Statement, type_of
-from .candidate_edits import Edit
 from .operands import name_similarity
+from .statement_editor import Edit
 
 # Values to try for a float argument, whose name takes the place of the braces.
 _FLOAT_TEMPLATES = ("1.0", "0.0", "-{}", "1 / {}", "{0} * {0}", "tl.sqrt({})", "1 - {}")

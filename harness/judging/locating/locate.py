@@ -31,8 +31,8 @@ from .refusals import refusal_lines
 from .rerun import Rerun
 
 Located = tuple[tuple[Place, ...], str]  # the places, and the reason if there are none
-_SEARCH_S, _HURRIED_SEARCH_S = 7.0, 2.0  # of CPU time, for trying edits
-_TRACING_S = 4.0  # of CPU time, for tracing the case and reading the trace
+_SEARCH_S, _HURRIED_SEARCH_S = 7.0, 2.0  # seconds of CPU time, for trying edits
+_TRACING_S = 4.0  # seconds of CPU time, for tracing the case and reading the trace
 _MAX_BLAMED_LINES = 12
 _MAX_PLACES = 3
 _SLIGHT_ERROR = 1e-3  # below this share of the result, an error may well be from rounding

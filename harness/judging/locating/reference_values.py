@@ -68,7 +68,7 @@ class ReferenceAgreement:
     Attributes:
         known_right: The operations that such a value is computed from, which must be right.
         diverging: The first operations whose results the reference lacks.
-        before_diverging: The operations that `diverging` is computed from, less `known_right`.
+        before_diverging: The operations that `diverging` is computed from, if not known right.
     """
 
     def __init__(self, evidence: TraceEvidence, prepared: PreparedCase) -> None:

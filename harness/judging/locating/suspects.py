@@ -19,12 +19,13 @@ from ...devices.triton_internals.interpreting.kernel_trace import Line, Operatio
 from ...devices.triton_internals.interpreting.statements import Source, Statement, type_of
 from ...devices.triton_internals.interpreting.stepping import Replacement
 from .added_statements import additions_after
-from .candidate_edits import Edit, Editor
+from .candidate_edits import Editor
 from .dependencies import producers_behind
 from .evidence import BlamedLine, TraceEvidence, launch_line
 from .launch_arguments import argument_edits
 from .reference_values import ReferenceAgreement
 from .replayable_case import EditEffect, ReplayableCase
+from .statement_editor import Edit
 from .variables import Variables
 
 # Above this cosine with the error, a change in the results is a multiple of the error.

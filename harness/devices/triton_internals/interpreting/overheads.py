@@ -1,4 +1,4 @@
-"""Caches that speed up the interpreter.
+"""Caches and shortcuts that speed up the interpreter, and change none of its results.
 
 Triton builds its type objects anew for every operation, which is half the cost of a small tile.
 """
@@ -19,7 +19,7 @@ _MAX_PAIRS = 50_000
 
 
 def install() -> None:
-    """Put all the caches of this module into Triton."""
+    """Put all the patches of this module into Triton."""
     _cache_types()
     _cache_derived_types()
     _cache_promotions()
