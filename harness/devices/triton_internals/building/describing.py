@@ -1,5 +1,6 @@
 """Reading a launch's arguments as Triton reads them."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,11 @@ import triton.language as tl
 from triton.runtime.jit import JITFunction, mangle_type
 
 from .launch import Launch
-from .source import bundle_of
+from .source import Bundle, bundle_of, tuple_literal
+
+
+class ArgumentTypeError(TypeError):
+    """Triton cannot pass a value of this type to a kernel, such as a list or a NumPy integer."""
 
 
 def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -19,8 +24,39 @@ def arguments_of(kernel: JITFunction, args: Any, kwargs: Mapping[str, Any]) -> d
 
 
 def grid_of(grid: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
-    """Return the sizes of a grid, which may be given as a function of the arguments."""
-    return tuple(int(size) for size in (grid(arguments) if callable(grid) else grid))
+    """Return the sizes of a grid, which may be given as a function of the arguments.
+
+    Like Triton's launcher, raise TypeError for a size that is a float, even a whole one.
+    """
+    return tuple(map(operator.index, grid(arguments) if callable(grid) else grid))
+
+
+def _is_constant(value: Any, specialised: bool) -> bool:
+    """Return whether Triton compiles an argument's value into the kernel, as it does with a 1."""
+    is_one = type(value) is int and value == 1 and specialised
+    return is_one or value is None or isinstance(value, tl.constexpr | JITFunction)
+
+
+def _type_of(value: Any, bundle: Bundle) -> str:
+    """Return an argument's type, such as "*fp32".
+
+    For a tuple this is Python source that also holds its constants. The strides `(64, 1)` give
+    `('i32', tl.constexpr(1), )`.
+    """
+
+    def source_of(item: Any) -> str:
+        if _is_constant(item, specialised=True):
+            return f"tl.constexpr({bundle.literal(item)})"
+        return _type_of(item, bundle) if isinstance(item, tuple) else repr(_type_of(item, bundle))
+
+    if isinstance(value, tuple):
+        return tuple_literal(value, map(source_of, value))
+    try:
+        return mangle_type(value)
+    except TypeError as error:
+        if callable(value):  # Triton's own jit functions have another class in the interpreter
+            raise
+        raise ArgumentTypeError(str(error)) from None
 
 
 def describe(
@@ -41,12 +77,10 @@ def describe(
     for parameter in kernel.params:
         value = values[parameter.name]
         specialised = not parameter.do_not_specialize
-        is_one = type(value) is int and value == 1 and specialised
-        is_constant = value is None or isinstance(value, tl.constexpr | JITFunction)
-        if parameter.is_constexpr or is_one or is_constant:
+        if parameter.is_constexpr or _is_constant(value, specialised):
             constants.append((parameter.name, bundle.literal(value)))
             continue
-        signature.append((parameter.name, parameter.annotation_type or mangle_type(value)))
+        signature.append((parameter.name, parameter.annotation_type or _type_of(value, bundle)))
         number = value.data_ptr() if hasattr(value, "data_ptr") else value
         if type(number) is int and number % 16 == 0 and specialised and divisibility:
             divisible.append(parameter.name)
