@@ -68,10 +68,11 @@ def nearest_declared_case(
         if case.layout(index) not in (support.layouts or ()):
             nearest = nearest.with_layout(index, "contiguous")
     signature = inputs.signature(case)
-    optional_args = [choice.name for choice in signature.choices if choice.labels[0] is None]
-    # The function may reject an optional argument with its own `raise`, but must not crash on one.
+    # The harness varies some arguments that `arguments=` does not list. The function may reject
+    # those values with its own `raise`, but must not crash on them.
     if refusal.deliberate:
-        nearest = nearest.with_args(**dict.fromkeys(optional_args))
+        unlisted = [choice.name for choice in signature.choices if choice.usual is not None]
+        nearest = nearest.with_args(**dict.fromkeys(unlisted))
     nearest = nearest.replace(values=signature.plain_values)
     sizes = signature.sizes_of(case)
     for size in signature.sizes:

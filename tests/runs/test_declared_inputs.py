@@ -1,0 +1,20 @@
+"""What the user lists, declares or promises is what a pass has tested."""
+
+_SPEC = """
+import torch, harness
+OP = harness.Op("double", {reference}, {{"x": "N"}}, dtypes=["float32", "float16"], {keywords})
+SUPPORTS = {{"double": {supports}}}
+def double(x, **options):
+    {body}
+"""
+
+
+def check(project, body, reference="lambda x: x * 2", keywords="", supports="{}", flags=()):
+    (project.folder / "mine.py").write_text(_SPEC.format(**locals()))
+    return project.check("mine.py", "--spec=mine.py", "--profile=quick", *flags)
+
+
+def test_refusing_a_listed_value_fails_although_the_list_begins_with_none(project):
+    body = "assert options.get('cap') is None; return x * 2"
+    answer = check(project, body, "lambda x, cap=None: x * 2", "arguments={'cap': [None, 3.0]}")
+    assert (answer["exit_status"], answer["faults"][0]["kind"]) == (1, "raised")
