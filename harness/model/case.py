@@ -17,6 +17,7 @@ CAPTURED = "captured"  # as a case's `values`: its tensors have the values of a 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int64", "int32", "int16", "int8", "uint8", "bool")
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_DTYPES = (*FLOATS, *INTEGERS, *FLOAT8S, "complex64", "complex128")
 LAYOUTS = ("contiguous", "transposed", "permuted", "stepped", "padded", "offset", "expanded")
 
 WINDOWS = "windows"  # a layout whose rows overlap; not in `LAYOUTS`, since no op can write to it
@@ -91,9 +92,12 @@ class Case:
 
     @property
     def dtypes(self) -> set[str]:
-        """Return the dtype of the tensors, and those that the arguments name."""
-        named = {value for name, value in self.args if name.endswith("dtype")}
-        return {self.dtype, *named} - {CASE_DTYPE}
+        """Return the dtype of the tensors, and those that the arguments name.
+
+        A value that is no dtype of torch, as in `kv_cache_dtype="auto"`, is left out.
+        """
+        named = (value for name, value in self.args if name.endswith("dtype"))
+        return {self.dtype, *(value for value in named if value in _DTYPES)} - {CASE_DTYPE}
 
     @property
     def sizes(self) -> dict[str, int]:

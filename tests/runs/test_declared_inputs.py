@@ -1,5 +1,7 @@
 """What the user lists, declares or promises is what a pass has tested."""
 
+from harness.model.case import Case
+
 _SPEC = """
 import torch, harness
 OP = harness.Op("double", {reference}, {{"x": "N"}}, dtypes=["float32", "float16"], {keywords})
@@ -18,3 +20,8 @@ def test_refusing_a_listed_value_fails_although_the_list_begins_with_none(projec
     body = "assert options.get('cap') is None; return x * 2"
     answer = check(project, body, "lambda x, cap=None: x * 2", "arguments={'cap': [None, 3.0]}")
     assert (answer["exit_status"], answer["faults"][0]["kind"]) == (1, "raised")
+
+
+def test_a_string_that_is_no_dtype_does_not_put_a_case_outside_the_declared_dtypes():
+    case = Case("decode", (4,), "float16").with_args(kv_cache_dtype="auto", out_dtype="float32")
+    assert case.dtypes == {"float16", "float32"}
