@@ -25,3 +25,9 @@ def test_refusing_a_listed_value_fails_although_the_list_begins_with_none(projec
 def test_a_string_that_is_no_dtype_does_not_put_a_case_outside_the_declared_dtypes():
     case = Case("decode", (4,), "float16").with_args(kv_cache_dtype="auto", out_dtype="float32")
     assert case.dtypes == {"float16", "float32"}
+
+
+def test_an_op_whose_declarations_rule_out_every_case_does_not_pass(project):
+    answer = check(project, "return x * 2", supports="{'ranks': [2]}")
+    assert answer["exit_status"] == 2
+    assert "no case lies inside the declared ranks" in answer["inconclusive"][-1]

@@ -135,6 +135,7 @@ class Checker:
         self._hangs: collections.Counter[str] = collections.Counter()
         self.ops_allowed_more_programs: set[str] = set()
         self._users_cases: set[Case] = set()  # the cases that the user has chosen
+        self._has_declared_case: dict[str, bool] = {}  # by op: is any case inside `supports`?
         # The exception, or None, of each case that `_is_exception_excused` has run for comparison.
         self._refusals: dict[Case, Fault | None] = {}
 
@@ -162,9 +163,15 @@ class Checker:
             self._users_cases.update(cases)
         if plan.settings.has_users_cases or plan.only_reruns:
             return list(cases)
-        return of_chosen_dtypes(
-            plan.settings, moved_inside_declarations(cases, self.supports, plan.all_specs)
-        )
+        moved = list(moved_inside_declarations(cases, self.supports, plan.all_specs))
+        for case in moved:
+            if not self._has_declared_case.get(case.op):
+                self._has_declared_case[case.op] = not self.declaration_against(case)
+        return of_chosen_dtypes(plan.settings, moved)
+
+    def declaration_against(self, case: Case) -> str:
+        """Return the name of a declaration that the case falls outside, or an empty string."""
+        return self.supports[case.op].excludes(self._plan.all_specs[case.op], case)
 
     def cannot_run(self, case: Case) -> Outcome | None:
         """Return the outcome of a case that this device cannot run, or None if it can run it."""
@@ -192,7 +199,15 @@ class Checker:
         return None
 
     def apply_policy(self, case: Case, outcome: Outcome) -> Outcome:
-        """Return the outcome after the user's declared inputs and known failures are applied."""
+        """Return the outcome after the user's declared inputs and known failures are applied.
+
+        If all of an op's cases lie outside its declarations, none of them counts as a pass, since
+        none could have failed the check.
+        """
+        is_ruled_out = self._has_declared_case.get(case.op) is False
+        if is_ruled_out and outcome.status is Status.PASS:
+            reason = f"no case lies inside the declared {self.declaration_against(case)}"
+            return Outcome(Status.UNSUPPORTED, reason=reason)
         spec = self._plan.all_specs[case.op]
         return self._plan.policy.apply(spec, self.supports[case.op], case, outcome)
 

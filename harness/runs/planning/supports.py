@@ -5,6 +5,7 @@ The *declarations* come from `SUPPORTS` in its module, or from `[tool.harness.su
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Support:
     masked_lanes_are_zero: bool = False  # it relies on a masked load with no `other` giving 0
     invariants: tuple[str, ...] = ()  # the properties that it promises, such as determinism
 
-    @property
+    @functools.cached_property
     def limits_inputs(self) -> bool:
         """Whether anything besides invariants is declared."""
         return dataclasses.replace(self, invariants=()) != Support()
@@ -61,6 +62,8 @@ class Support:
 
     def excludes(self, spec: Spec, case: Case) -> str:
         """Return the name of a declaration that the case falls outside, or an empty string."""
+        if not self.limits_inputs:
+            return ""
         tensors, sizes = spec.inputs.call(case).tensors, case.sizes
         rank = len(tensors[0].shape if tensors else case.shape)
         allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
@@ -124,7 +127,7 @@ def moved_inside_declarations(
     for case in cases:
         support, spec = supports[case.op], specs[case.op]
         inside: Case | None = case
-        if support.limits_inputs and (declaration := support.excludes(spec, case)):
+        if declaration := support.excludes(spec, case):
             outside[case.op, declaration].append(case)
             inside = support.nearest_inside(spec, case)
         if inside:
