@@ -1,6 +1,10 @@
 """What the user lists, declares or promises is what a pass has tested."""
 
+import harness
+from harness.judging.invariants.rows import IndependentSizes
 from harness.model.case import Case
+from harness.runs.planning.invariants import InvariantCases
+from harness.runs.planning.supports import Support
 
 _SPEC = """
 import torch, harness
@@ -31,3 +35,16 @@ def test_an_op_whose_declarations_rule_out_every_case_does_not_pass(project):
     answer = check(project, "return x * 2", supports="{'ranks': [2]}")
     assert answer["exit_status"] == 2
     assert "no case lies inside the declared ranks" in answer["inconclusive"][-1]
+
+
+def invariant_cases(spec, support, candidates):
+    return InvariantCases(
+        spec, support, False, candidates, lambda _: True, lambda _: IndependentSizes()
+    ).cases()
+
+
+def test_invariants_start_from_cases_inside_the_declarations():
+    spec = harness.Op("double", lambda x: x * 2, {"x": "N"})
+    candidates = [spec.inputs.case_of_shape((70,), dtype) for dtype in ("float32", "float16")]
+    cases = invariant_cases(spec, Support(dtypes=("float16",)), candidates)
+    assert {case.dtype for case in cases} == {"float16"}

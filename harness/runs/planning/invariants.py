@@ -1,10 +1,10 @@
 """The cases that test an op's invariants. Each is made from a plain case that the op passes.
 
 An *invariant* is a property beyond the values of one call, such as determinism. Some are faults
-only if the user *promises* them. A *plain* case has contiguous tensors and ordinary values. A
-*variant* is a list of the plain cases that call the op in the same way: with the same example,
-non-tensor arguments and number of sizes. A case's `scenario` is "" for a forward call, or
-`GRADIENT` to check the backward pass too.
+only if the user *promises* them. A *plain* case has contiguous tensors and ordinary values, and
+lies inside the op's declarations. A *variant* is a list of the plain cases that call the op in the
+same way: with the same example, non-tensor arguments and number of sizes. A case's `scenario` is ""
+for a forward call, or `GRADIENT` to check the backward pass too.
 """
 
 import collections
@@ -84,6 +84,7 @@ class InvariantCases:
                 and case.scenario in ("", GRADIENT)
                 and case.values == plain_values
                 and 0 < inputs.work(case) <= _MAX_WORK[self.on_gpu]
+                and not self.support.excludes(self.spec, case)
             ):
                 by_variant[() if is_aten else (case.example, case.args, len(case.shape))].append(
                     case

@@ -86,7 +86,9 @@ class _Check:
         """Judge a few cases of each user's op with every autotune config, and return them."""
         plan, journal = self._job.plan, self._job.journal
         ops = plan.ops_with_config_sweep
-        records = [record for record in self.records if record.op in ops]
+        autotuned = (record for record in self.records if record.op in ops and record.configs)
+        # A failure outside the declarations would count only as "unsupported".
+        records = [r for r in autotuned if not self._checker.declaration_against(r.to_case())]
         is_quick = plan.settings.profile == "quick"
         cases = config_cases(records, lambda case: plan.specs[case.op].inputs.work(case), is_quick)
         todo = [c for c in cases if not journal.has(Measure.ACCURACY, self._checker.name, c)]
