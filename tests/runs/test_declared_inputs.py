@@ -48,3 +48,18 @@ def test_invariants_start_from_cases_inside_the_declarations():
     candidates = [spec.inputs.case_of_shape((70,), dtype) for dtype in ("float32", "float16")]
     cases = invariant_cases(spec, Support(dtypes=("float16",)), candidates)
     assert {case.dtype for case in cases} == {"float16"}
+
+
+def test_an_op_whose_listed_sizes_are_all_large_has_invariants():
+    sizes = {"K": [4096], "N": [4096]}
+    spec = harness.Op("scaled", lambda x, w: x * w.sum(), {"x": "K", "w": "N"}, sizes=sizes)
+    cases = invariant_cases(spec, Support(), [spec.inputs.signatures[0].case()])
+    assert "deterministic" in {case.invariant for case in cases}
+
+
+def test_a_promise_in_supports_is_tested_on_as_many_arguments_as_one_in_the_spec():
+    spec = harness.Op("times", lambda x, k: x * k, {"x": "N"}, arguments={"k": [1, 2, 3, 4, 5]})
+    plain = spec.inputs.case_of_shape((70,), "float32")
+    candidates = [plain.with_args(k=k) for k in range(1, 6)]
+    cases = invariant_cases(spec, Support(invariants=("deterministic",)), candidates)
+    assert {case.arg("k") for case in cases} == {1, 2, 3, 4, 5}

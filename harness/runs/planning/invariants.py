@@ -27,6 +27,7 @@ from ...model.case import (
     TRAINING,
     Case,
 )
+from ...model.settings import BUILT_IN_OPS
 from .configs import most_tiled_first
 from .policy import is_promised
 from .supports import Support
@@ -71,25 +72,30 @@ class InvariantCases:
     def call_variants(self) -> list[list[Case]]:
         """The plain cases, grouped by how they call the op. The first group is the main variant.
 
-        Only the three largest groups are kept, or eight if the op's spec promises an invariant.
+        Only the three largest groups are kept, or eight if an op of the user's has a promise.
+        Cases with too much work are left out, but never those with the least.
         """
         inputs, by_variant = self.spec.inputs, collections.defaultdict(list)
         is_aten = self.spec.name.startswith(ATEN)  # its arguments hold its tensors' shapes
         # An aten op that takes only positive values, say, has those in most of its cases.
         commonest = statistics.mode([case.values for case in self.candidates] or [""])
         plain_values = commonest if is_aten else inputs.signatures[0].plain_values
-        for case in self.candidates:
-            if (
-                not (case.layouts or case.config or case.invariant or case.seed)
-                and case.scenario in ("", GRADIENT)
-                and case.values == plain_values
-                and 0 < inputs.work(case) <= _MAX_WORK[self.on_gpu]
-                and not self.support.excludes(self.spec, case)
-            ):
-                by_variant[() if is_aten else (case.example, case.args, len(case.shape))].append(
-                    case
-                )
-        has_promise = self.spec.invariants and not is_aten
+        plain = [
+            case
+            for case in self.candidates
+            if not (case.layouts or case.config or case.invariant or case.seed)
+            and case.scenario in ("", GRADIENT)
+            and case.values == plain_values
+            and inputs.work(case) > 0
+            and not self.support.excludes(self.spec, case)
+        ]
+        max_work = max(_MAX_WORK[self.on_gpu], min(map(inputs.work, plain), default=0))
+        for case in plain:
+            if inputs.work(case) <= max_work:
+                variant = () if is_aten else (case.example, case.args, len(case.shape))
+                by_variant[variant].append(case)
+        is_declared = self.support.invariants and self.spec.name not in BUILT_IN_OPS
+        has_promise = (self.spec.invariants or is_declared) and not is_aten
         return sorted(by_variant.values(), key=len, reverse=True)[: 8 if has_promise else 3]
 
     def first_passing(self, ranked: Iterable[Case]) -> list[Case]:
