@@ -63,3 +63,13 @@ def test_a_promise_in_supports_is_tested_on_as_many_arguments_as_one_in_the_spec
     candidates = [plain.with_args(k=k) for k in range(1, 6)]
     cases = invariant_cases(spec, Support(invariants=("deterministic",)), candidates)
     assert {case.arg("k") for case in cases} == {1, 2, 3, 4, 5}
+
+
+def test_a_promise_that_no_case_can_test_is_inconclusive(project):
+    supports = {"layouts": ["stepped"], "invariants": ["deterministic"]}
+    fields = {"reference": "lambda x: x * 2", "keywords": "", "body": "return x * 2"}
+    (project.folder / "mine.py").write_text(_SPEC.format(supports=supports, **fields))
+    flags = ("--impl=mine.py", "--spec=mine.py", "--profile=quick", "--vendor=cpu", "--jobs=1")
+    answer = project.json("check", *flags)
+    assert answer["exit_status"] == 2
+    assert "promises deterministic, which was not checked" in answer["inconclusive"][0]

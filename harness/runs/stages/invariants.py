@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ...judging.invariants.large_sizes import Footprint
 from ...judging.invariants.rows import IndependentSizes
-from ...model.case import ATEN, GRADIENT, ISOLATION, NEW_PROCESS, TRAINING, Case
+from ...model.case import ATEN, GRADIENT, ISOLATION, NEW_PROCESS, PROMISES, TRAINING, Case
 from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome, Status, skipped
 from ...model.record import Record
 from ...service.requests import FindIndependentSizes, TakeFootprint
@@ -152,10 +152,23 @@ class InvariantCheck:
     def _in_new_processes(self, worker: Worker, cases: Sequence[Case]) -> list[Judged]:
         return list(self._checker.compare_processes(worker, cases).items())
 
+    def _untested_promises(self, op: str, chosen: Sequence[Case]) -> Iterator[Judged]:
+        """Yield a case that is "not checked" for each promise that no chosen case tests."""
+        checker, known = self._checker, self._candidates.get(op) or self._failed.get(op)
+        if not known or checker.implementation.is_default:  # the user has promised nothing of it
+            return
+        reason = "it passes no case with contiguous tensors and ordinary values to start from"
+        for invariant in sorted({*PROMISES.values()} - {case.invariant for case in chosen}):
+            case = known[0].replace(invariant=invariant)
+            if checker.is_promised(case) and case.id not in self._done:
+                yield case, checker.apply_policy(case, skipped(Obstacle.HARNESS, reason))
+
     def judged(self, ops: Iterable[str]) -> Iterator[Judged]:
         """Yield each case of these ops with its verdict, as the workers get to it."""
         pool, ops = self._checker.pool, list(dict.fromkeys([*ops, *self._failed]))
         chosen = dict(pool.each(lambda worker, op: self._chooser(worker, op).cases(), ops))
+        for op in ops:
+            yield from self._untested_promises(op, chosen[op])
         cases = [case for op in ops for case in chosen[op] if case.id not in self._done]
         tasks: list[Callable[[Worker], list[Judged]]] = [
             *(functools.partial(self._large_sizes, op=op) for op in ops),
