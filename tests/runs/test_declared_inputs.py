@@ -73,3 +73,11 @@ def test_a_promise_that_no_case_can_test_is_inconclusive(project):
     answer = project.json("check", *flags)
     assert answer["exit_status"] == 2
     assert "promises deterministic, which was not checked" in answer["inconclusive"][0]
+
+
+def test_a_key_in_the_settings_leaves_the_modules_other_declarations(project):
+    project.configure("supports.double.non-empty = true")
+    body = "y = x * 2; x.zero_(); return y"
+    flags = ("--shape=5", "--dtype=float32")
+    answer = check(project, body, supports="{'overwrites': ['x']}", flags=flags)
+    assert (answer["exit_status"], answer["faults"]) == (0, [])

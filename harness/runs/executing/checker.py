@@ -128,7 +128,7 @@ class Checker:
             raise HarnessError(f"SUPPORTS of {self.name} must be a dict, not {declared!r}")
         # `[tool.harness.supports]` describes the user's code, and not the built-in kernels.
         configured = _BUILT_IN_SUPPORTS if implementation.is_default else plan.settings.supports
-        self.supports = parse_supports({**declared, **configured}, plan.all_specs)
+        self.supports = parse_supports(declared, plan.all_specs, configured)
         self._memory, self.log = MemoryLock(), CallLog()
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._started: set[Worker] = set()

@@ -88,8 +88,8 @@ class Declarations:
             raise HarnessError(
                 f"SUPPORTS of {function.__module__} must be a dict, not {declared!r}"
             )
-        declared = _entries_for(spec.name, declared) | self.settings.supports
-        self._support = parse_supports(declared, [spec.name])[spec.name]
+        declared = _entries_for(spec.name, declared)
+        self._support = parse_supports(declared, [spec.name], self.settings.supports)[spec.name]
 
     def tolerance(self, case: Case) -> Tolerance:
         return self.policy.tolerance(self._support, case)

@@ -151,8 +151,27 @@ def _at_each_declared_size(case: Case, support: Support, spec: Spec) -> Iterator
                 yield sized
 
 
-def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
-    """Parse `{op: {field: value}}`. The entry under "*" holds for every op."""
+def parse_supports(
+    declared: Any, ops: Collection[str], configured: Mapping[str, Any] | None = None
+) -> dict[str, Support]:
+    """Parse `{op: {key: value}}`. The entry under "*" holds for every op.
+
+    `configured` is a second such table. It overrides `declared` key by key.
+    """
+    tables = (declared, configured or {})
+    for table in tables:
+        _require_entries_of_ops(table, ops)
+
+    def entries_of(op: str) -> dict[str, Any]:
+        """Return the keys that apply to the op, each with the value that takes precedence."""
+        entries = (table.get(name, {}) for name in ("*", op) for table in tables)
+        return {key: value for entry in entries for key, value in entry.items()}
+
+    return {op: _support(entries_of(op)) for op in ops}
+
+
+def _require_entries_of_ops(declared: Any, ops: Collection[str]) -> None:
+    """Raise HarnessError unless `declared` maps "*" or names in `ops` to tables."""
     if not isinstance(declared, Mapping) or not all(
         isinstance(v, Mapping) for v in declared.values()
     ):
@@ -162,7 +181,6 @@ def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
             one_of("op", op, [*ops, "*"])
         except HarnessError as error:
             raise HarnessError(f"in supports, {error} (an op of your own needs --spec)") from error
-    return {op: _support({**declared.get("*", {}), **declared.get(op, {})}) for op in ops}
 
 
 def _support(table: Mapping[str, Any]) -> Support:
