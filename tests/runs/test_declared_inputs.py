@@ -1,9 +1,14 @@
 """What the user lists, declares or promises is what a pass has tested."""
 
+import pytest
+
 import harness
 from harness.judging.invariants.rows import IndependentSizes
 from harness.model.case import Case
+from harness.model.settings import Settings
+from harness.runs.planning import earlier_failures
 from harness.runs.planning.invariants import InvariantCases
+from harness.runs.planning.plan import Plan
 from harness.runs.planning.supports import Support
 
 _SPEC = """
@@ -81,3 +86,12 @@ def test_a_key_in_the_settings_leaves_the_modules_other_declarations(project):
     flags = ("--shape=5", "--dtype=float32")
     answer = check(project, body, supports="{'overwrites': ['x']}", flags=flags)
     assert (answer["exit_status"], answer["faults"]) == (0, [])
+
+
+@pytest.mark.parametrize("no_invariants", [False, True])
+def test_no_invariants_leaves_out_a_remembered_failure_of_one(project, no_invariants):
+    settings = Settings(op=("prod",), profile="quick", no_invariants=no_invariants)
+    plan = Plan(settings)
+    case = plan.specs["prod"].case((5,)).replace(invariant="large_sizes")
+    earlier_failures.remember(settings, "ops", [case])
+    assert (case in plan.accuracy_cases("ops", ["prod"])) is not no_invariants

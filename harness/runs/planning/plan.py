@@ -286,7 +286,8 @@ class Plan:
             return self.failed[name].cases
         if self.settings.has_users_cases:
             return []
-        return earlier_failures.remembered_failures(self.settings, name)
+        remembered = earlier_failures.remembered_failures(self.settings, name)
+        return [c for c in remembered if not (c.invariant and self.settings.no_invariants)]
 
     def _generate_catalogue_cases(self, ops: Collection[str]) -> None:
         """Have the catalogue generate the cases of all these ops at once."""
