@@ -95,3 +95,10 @@ def test_no_invariants_leaves_out_a_remembered_failure_of_one(project, no_invari
     case = plan.specs["prod"].case((5,)).replace(invariant="large_sizes")
     earlier_failures.remember(settings, "ops", [case])
     assert (case in plan.accuracy_cases("ops", ["prod"])) is not no_invariants
+
+
+def test_failed_drops_no_case_for_a_fault_that_does_not_fail_the_command(project):
+    body = "return (x * 2).double() if len(x) < {} else x * 3"
+    flags = ("--dtype=float32", "--fail-on=value")
+    assert check(project, body.format(10**9), flags=flags)["exit_status"] != 1
+    assert check(project, body.format(100), flags=(*flags, "--failed"))["exit_status"] == 1

@@ -172,7 +172,8 @@ class _Check:
             elif count == _MANY_FAILURES:
                 self._postpone_same_cause(case.op, fault.kind)
             self.stopped |= plan.settings.exitfirst
-        if plan.settings.failed and outcome.status == Status.FAULT:
+        # Only a fault that fails the command may stand for cases that are then not run.
+        if plan.settings.failed and any(plan.policy.gates(case, f) for f in outcome.faults):
             self._drop_same_cause(case)
 
     def _drop_same_cause(self, failing: Case) -> None:
