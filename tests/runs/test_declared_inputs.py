@@ -5,10 +5,14 @@ import pytest
 import harness
 from harness.judging.invariants.rows import IndependentSizes
 from harness.model.case import Case
+from harness.model.faults import Outcome, Status
+from harness.model.record import Record
 from harness.model.settings import Settings
 from harness.runs.planning import earlier_failures
 from harness.runs.planning.invariants import InvariantCases
+from harness.runs.planning.known_failures import entries_of
 from harness.runs.planning.plan import Plan
+from harness.runs.planning.policy import Policy
 from harness.runs.planning.supports import Support
 
 _SPEC = """
@@ -102,3 +106,19 @@ def test_failed_drops_no_case_for_a_fault_that_does_not_fail_the_command(project
     flags = ("--dtype=float32", "--fail-on=value")
     assert check(project, body.format(10**9), flags=flags)["exit_status"] != 1
     assert check(project, body.format(100), flags=(*flags, "--failed"))["exit_status"] == 1
+
+
+def test_a_known_failure_passes_only_in_a_run_that_could_show_it():
+    entry = {"op": "prod", "kind": "offset_overflow", "reason": "mine"}
+    plain, large = (
+        Record.of("accuracy", "mine", case, "emulated", Outcome(Status.PASS))
+        for case in (Case("prod", (5,)), Case("prod", (2**32,), invariant="large_sizes"))
+    )
+    assert (entries_of([plain], [entry]), entries_of([plain, large], [entry])) == ([entry], [])
+
+    def now_passing(records, **flags):
+        return Policy(Settings(known_failures=(entry,), **flags), ["prod"]).now_passing(records)
+
+    assert now_passing([plain, large])
+    assert not now_passing([plain])
+    assert not now_passing([plain, large], failed=True)

@@ -48,7 +48,8 @@ class Policy:
     """The user's settings that change a verdict, checked against the ops that exist."""
 
     def __init__(self, settings: Settings, ops: Collection[str]) -> None:
-        self._fail_on = settings.fail_on
+        self._fail_on, self._exits_first = settings.fail_on, settings.exitfirst
+        self._is_narrow = bool(settings.failed or settings.shape)
         file = settings.known_failures_file
         listed = (*settings.known_failures, *(known_failures.read(Path(file)) if file else ()))
         self.known = [_known_failure(entry, ops) for entry in listed]
@@ -123,16 +124,22 @@ class Policy:
         return fault.kind.fault_class in self._fail_on and not (is_known or fault.excused)
 
     def now_passing(self, records: Iterable[Record]) -> list[KnownFailure]:
-        """Return the known failures whose cases were judged and no longer show them."""
+        """Return the known failures whose cases were judged and no longer show them.
+
+        There are none after a run of only a few cases, which may lack those that fail.
+        """
         judged = collections.defaultdict(list)
         for record in (record for record in records if record.status in JUDGED):
+            if self._is_narrow or (self._exits_first and record.gates(self._fail_on)):
+                return []
             judged[record.op].append(record)
         fixed = []
         for entry in self.known:
             covered = [
                 record for record in judged[entry.op] if entry.covers(record.op, record.dtype)
             ]
-            if covered and not any(f.kind == entry.kind for r in covered for f in r.faults):
+            was_tested = any(known_failures.could_show(r, entry.kind) for r in covered)
+            if was_tested and not any(f.kind == entry.kind for r in covered for f in r.faults):
                 fixed.append(entry)
         return fixed
 
