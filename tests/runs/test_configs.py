@@ -27,3 +27,9 @@ def test_a_config_that_is_pruned_for_the_usual_case_is_run_on_another():
 
     (note,) = config_notes([*records, passed((8, 256), pruned=(3,), config=2)])
     assert "2 of 3 autotune configs. Its kernels prune 1 at every size" in note
+
+
+def test_every_config_is_run_although_all_the_listed_sizes_are_large():
+    records = [passed((rows, 8192, 8192), pruned=()) for rows in (1, 64)]
+    cases = config_cases(records, lambda case: case.numel, is_quick=True)
+    assert [(case.shape[0], case.config) for case in cases] == [(1, 1), (1, 2), (1, 3)]

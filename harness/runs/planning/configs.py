@@ -15,7 +15,7 @@ from ...model.faults import Status
 from ...model.groups import TILE
 from ...model.record import Record
 
-_MAX_WORK = 2**24  # a case with more work than this is not run again
+_MAX_WORK = 2**24  # a case with more work than this is not run again, unless the op has no smaller
 
 
 def config_cases(
@@ -30,9 +30,11 @@ def config_cases(
     for record in records:
         if record.configs and record.status == Status.PASS and record.compared_values:
             case = record.to_case()
-            if not case.config and case.scenario in ("", GRADIENT) and work(case) <= _MAX_WORK:
+            if not case.config and case.scenario in ("", GRADIENT):
                 passed[record.op][case] = record
-    for by_case in passed.values():
+    for of_op in passed.values():
+        max_work = max(_MAX_WORK, min(map(work, of_op)))
+        by_case = {case: record for case, record in of_op.items() if work(case) <= max_work}
         untried = set().union(*map(_unpruned_configs, by_case.values()))
         for case in _representative_cases(by_case, work, is_quick):
             total = max(use.total for use in by_case[case].configs)
