@@ -122,3 +122,8 @@ def test_a_known_failure_passes_only_in_a_run_that_could_show_it():
     assert now_passing([plain, large])
     assert not now_passing([plain])
     assert not now_passing([plain, large], failed=True)
+
+
+def test_a_declared_size_that_the_op_lacks_is_noted(project):
+    answer = check(project, "return x * 2", supports="{'sizes': {'n': [8]}}", flags=["--shape=5"])
+    assert any("double has no size named n" in note for note in answer["notes"])
