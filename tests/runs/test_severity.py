@@ -125,3 +125,16 @@ def test_an_overflow_of_the_forward_pass_is_not_said_to_need_a_backward_pass():
     fault = Fault(Kind.OFFSET_OVERFLOW, "")
     cause = cause_at_smallest_sizes(spec.inputs, {case: fault}, lambda _: outcome_of([fault]), 5)
     assert [need.text for need in cause.needs] == ["very large sizes"]
+
+
+def test_a_case_with_two_faults_of_one_cause_is_counted_once():
+    specs = load_specs()
+    case = specs["prod"].case((3, 5)).with_layout(0, "transposed")
+
+    def finding(kind):
+        fault = Fault(kind, "")
+        return Cause(case, fault, [], {case: fault}).finding("", specs["prod"].inputs, kind.value)
+
+    findings = [finding(Kind.STRAY_WRITE), finding(Kind.WRONG_VALUE)]
+    (merged,) = merge_findings(findings, specs, {f.repro: [case] for f in findings})
+    assert merged.cases == 1

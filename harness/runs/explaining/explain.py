@@ -59,6 +59,7 @@ class Explainer:
         self._outcomes: dict[Case, Outcome] = {}  # a cache of the cases that shrinking has tried
         # The findings whose scripts are saved, by shrunk case and kind of fault.
         self._written: dict[tuple[Case, Kind], tuple[Finding, Script]] = {}
+        self._failing_cases: dict[str, list[Case]] = {}  # of each finding, by its script's path
         self._judged_ids: set[str] = set()
         self._dtypes: dict[str, set[str]] = collections.defaultdict(set)  # those judged, by op
         self._in_other_dtypes: dict[Case, Outcome] = {}  # shrunk cases that fail in those too
@@ -172,7 +173,7 @@ class Explainer:
         keys = sorted(groups, key=lambda key: (op_order[key[0]], key[1]))
         written = [pair for key in keys for pair in by_key[key]]
         scripts = {finding.repro: script for finding, script in written}
-        distinct = merge_findings([finding for finding, _ in written], plan.all_specs)
+        distinct = merge_findings([f for f, _ in written], plan.all_specs, self._failing_cases)
         checker_to_reuse = self._checker if self._is_hurried or plan.settings.failed else None
         # On a GPU, the script of a finding of severity `info` is not worth a trial run.
         untried = [f for f in distinct if f.is_remark and self._checker.on_gpu]
@@ -269,6 +270,7 @@ class Explainer:
                 where, where_note = (), _NOT_LOOKED_FOR
             else:
                 where, where_note = locate(job, checker, worker, cause)
+        self._failing_cases[repro] = cause.cases
         inputs = job.plan.all_specs[case.op].inputs
         finding = cause.finding(checker.name, inputs, repro, self._gates(cause))
         finding = replace(finding, where=where, where_note=where_note)

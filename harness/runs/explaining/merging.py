@@ -124,31 +124,44 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
     return explains(inputs, kept_case, new_case) or explains(inputs, new_case, kept_case)
 
 
-def _merged(inputs: OpInputs, kept: Finding, new: Finding) -> Finding:
-    """Return `kept` with the cases of `new`, and with any other tensor whose strides matter."""
+def _merged(inputs: OpInputs, kept: Finding, new: Finding, shared_cases: int) -> Finding:
+    """Return `kept` with the cases of `new`, and with any other tensor whose strides matter.
+
+    `shared_cases` is the number of cases that both have, since a case may have several faults.
+    """
     others = [text for text in _strided_tensors(inputs, new) if text not in kept.suggests]
     suggests = kept.suggests
     if others and _strided_tensors(inputs, kept):
         suggests += f"; also with {' and '.join(others)}"
-    if new.severity is Severity.INFO and kept.severity is not Severity.INFO:
-        return kept  # the cases of an `info` finding do not count as failures
     return replace(
         kept,
         suggests=suggests,
-        cases=kept.cases + new.cases,
+        cases=kept.cases + new.cases - shared_cases,
         dtypes=tuple(sorted({*kept.dtypes, *new.dtypes})),
         also=tuple(sorted({*kept.also, new.kind} - {kept.kind})),
     )
 
 
-def merge_findings(findings: Sequence[Finding], specs: Mapping[str, Spec]) -> list[Finding]:
-    """Return one finding for each cause, the worst first."""
+def merge_findings(
+    findings: Sequence[Finding],
+    specs: Mapping[str, Spec],
+    failing: Mapping[str, Sequence[Case]] | None = None,
+) -> list[Finding]:
+    """Return one finding for each cause, the worst first.
+
+    `failing` has each finding's cases, by the path of its script, so that none is counted twice.
+    """
+    cases = {f.repro: set((failing or {}).get(f.repro, ())) for f in findings}
     by_op: dict[str, list[Finding]] = {}
     for new in sorted(findings, key=_merge_order):
         kept, inputs = by_op.setdefault(new.op, []), specs[new.op].inputs
-        if old := next((f for f in kept if _have_one_cause(inputs, f, new)), None):
-            kept[kept.index(old)] = _merged(inputs, old, new)
-        else:
+        old = next((f for f in kept if _have_one_cause(inputs, f, new)), None)
+        if old is None:
             kept.append(new)
+        # The cases of an `info` finding are no failures, and are not added to a worse finding's.
+        elif new.severity is not Severity.INFO or old.severity is Severity.INFO:
+            shared_cases = len(cases[old.repro] & cases[new.repro])
+            kept[kept.index(old)] = _merged(inputs, old, new, shared_cases)
+            cases[old.repro] |= cases[new.repro]
     by_script = {finding.repro: finding for kept in by_op.values() for finding in kept}
     return worst_first(by_script[f.repro] for f in findings if f.repro in by_script)
