@@ -13,7 +13,7 @@ from harness.runs.planning.invariants import InvariantCases
 from harness.runs.planning.known_failures import entries_of
 from harness.runs.planning.plan import Plan
 from harness.runs.planning.policy import Policy
-from harness.runs.planning.supports import Support
+from harness.runs.planning.supports import Support, moved_inside_declarations
 
 _SPEC = """
 import torch, harness
@@ -127,3 +127,11 @@ def test_a_known_failure_passes_only_in_a_run_that_could_show_it():
 def test_a_declared_size_that_the_op_lacks_is_noted(project):
     answer = check(project, "return x * 2", supports="{'sizes': {'n': [8]}}", flags=["--shape=5"])
     assert any("double has no size named n" in note for note in answer["notes"])
+
+
+def test_each_declared_size_is_tried_although_another_must_equal_it():
+    spec = harness.Op("outer", lambda x, y: x[:, None] * y, {"x": "L", "y": "S"})
+    support = Support(sizes={"L": [8, 96]}, equal_sizes=(("L", "S"),))
+    first = spec.inputs.case_of_shape({"L": 8, "S": 8}, "float32")
+    cases = moved_inside_declarations([first], {"outer": support}, {"outer": spec})
+    assert {case.shape for case in cases} == {(8, 8), (96, 96)}

@@ -146,7 +146,9 @@ def _at_each_declared_size(case: Case, support: Support, spec: Spec) -> Iterator
     """
     for name, values in support.sizes.items():
         for value in values[:: math.ceil(len(values) / 16) or 1] if name in case.sizes else ():
-            sized = spec.inputs.with_sizes(case, {name: value})
+            equal = (other for names in support.equal_sizes if name in names for other in names)
+            names = [name, *(other for other in equal if other in case.sizes)]
+            sized = spec.inputs.with_sizes(case, dict.fromkeys(names, value))
             if spec.inputs.is_valid(sized) and not support.excludes(spec, sized):
                 yield sized
 
