@@ -49,9 +49,7 @@ _OVERRIDES = {
     "ray": ("devices",),
     "devices": ("ray",),
 }
-
-
-_MAX_BYTES = 4 * 2**20
+_MAX_BYTES = 4 * 2**20  # of a pyproject.toml
 
 
 def one_of(what: str, given: Any, known: Collection[str]) -> str:

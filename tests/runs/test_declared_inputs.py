@@ -97,6 +97,7 @@ def test_no_invariants_leaves_out_a_remembered_failure_of_one(project, no_invari
     settings = Settings(op=("prod",), profile="quick", no_invariants=no_invariants)
     plan = Plan(settings)
     case = plan.specs["prod"].case((5,)).replace(invariant="large_sizes")
+    (project.folder / "results").mkdir()
     earlier_failures.remember(settings, "ops", [case])
     assert (case in plan.accuracy_cases("ops", ["prod"])) is not no_invariants
 

@@ -43,7 +43,7 @@ def remember(settings: Settings, impl: str, cases: Iterable[Case]) -> None:
     known, path = set(remembered_failures(settings, impl)), _file(settings, impl)
     if lines := [json.dumps(case.to_json()) + "\n" for case in cases if case not in known]:
         with writing_to(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(exist_ok=True)
             with path.open("a") as file:
                 file.writelines(lines)
 

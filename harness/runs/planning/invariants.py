@@ -48,7 +48,7 @@ class InvariantCases:
     """Chooses the cases for one op of one implementation.
 
     Attributes:
-        candidates: The op's cases, in the order of its check.
+        candidates: The op's cases, from which the plain ones are chosen.
         passes: Says whether the implementation gets a case right.
         independent_sizes: Returns the names of a case's batch size, of its count of packed tokens
             and of its padded length, each "" if there is none.
@@ -94,6 +94,7 @@ class InvariantCases:
             if inputs.work(case) <= max_work:
                 variant = () if is_aten else (case.example, case.args, len(case.shape))
                 by_variant[variant].append(case)
+        # The built-in kernels always promise determinism, which must not lengthen their check.
         is_declared = self.support.invariants and self.spec.name not in BUILT_IN_OPS
         has_promise = (self.spec.invariants or is_declared) and not is_aten
         return sorted(by_variant.values(), key=len, reverse=True)[: 8 if has_promise else 3]
@@ -204,9 +205,8 @@ class InvariantCases:
         is_thorough, main_variant = self._is_thorough(BATCH_INVARIANT), self.call_variants[0]
         rows = _BATCH_ROWS[is_thorough]
         main_cases = [*self.multi_tile_case(main_variant), *self._long_cases(main_variant)]
-        is_a_promise = is_promised(self.spec, self.support, BATCH_INVARIANT)
         also_in_half = main_cases[:1] if is_thorough else []
-        if is_a_promise:
+        if is_promised(self.spec, self.support, BATCH_INVARIANT):
             also_in_half = main_cases
         plain_cases = [*main_cases, *self.in_half_precision(also_in_half)]
         plain_cases += [
@@ -221,11 +221,8 @@ class InvariantCases:
             cases = [self._with_rows(plain, size_names.batch, size_names.tokens, rows)]
             if plain == plain_cases[0]:
                 cases += [cases[0].replace(config=config) for config in configs]
-                cases += (
-                    [self._with_rows(plain, size_names.padding, "", rows)]
-                    if size_names.padding
-                    else []
-                )
+                if size_names.padding:
+                    cases.append(self._with_rows(plain, size_names.padding, "", rows))
             yield from (case.replace(invariant=BATCH_INVARIANT) for case in cases)
 
     def _with_long_sequences(self) -> Iterator[Case]:

@@ -28,7 +28,7 @@ from .refusals import is_grid_over_heads
 from .supports import Support
 
 _LARGEST_GPU_BYTES = 288e9
-_MIN_ELEMENTS = 1.1 * 2**31  # elements; a case that cannot grow this far is dropped
+_MIN_ELEMENTS = 1.1 * 2**31  # a case that cannot grow this far is dropped
 # The elements to aim for: past unsigned offsets too, and past 2^31 in a tensor of half the size.
 _TARGET_ELEMENTS = 2.25 * 2**31
 # A trial run enlarges one size by this factor, and to this minimum, so that the grid grows too.

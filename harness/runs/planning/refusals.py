@@ -5,7 +5,7 @@ nobody, so it fails the check only if the nearest input that the user did show o
 in the same way.
 
 An input is *shown* if the example in the op's spec has it, and *declared* if the implementation's
-`support` lists it. A refusal is *deliberate* if it comes from the implementation's own `raise` or
+`supports` lists it. A refusal is *deliberate* if it comes from the implementation's own `raise` or
 `assert`.
 """
 

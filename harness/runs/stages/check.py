@@ -48,7 +48,7 @@ class _Check:
         self._compared_groups: set[object] = set()
         # Cases whose grids have more programs than the interpreter runs. They are stored last.
         self._too_many_programs: dict[Case, Outcome] = {}
-        self.recorded = 0
+        self.recorded = 0  # how many cases have been stored
         self.stopped = False  # by `--exitfirst`
 
     def _judge_next(self, worker: Worker) -> tuple[Case, Outcome] | None:

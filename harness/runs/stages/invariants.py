@@ -51,13 +51,15 @@ class InvariantCheck:
         self._ops_past_launch_limit = {
             r.op for r in records if any(fault.kind is Kind.LAUNCH_LIMIT for fault in r.failures)
         }
-        # Overflows and changing bits show with no reference, so wrong results need not hide them.
+        # The cases with wrong results, by op. They can still show an overflow or changing bits,
+        # since those tests need no reference.
         self._failed: dict[str, list[Case]] = collections.defaultdict(list)
         for record in sorted(records, key=lambda record: record.case_id):
             if record.compared_values and record.status is not Status.PASS:
                 self._failed[record.op].append(record.to_case())
         self._always_wrong = {op for op in self._failed if not candidates.get(op)}
         self._spent_s: dict[str, float] = collections.defaultdict(float)
+        # The ids of the cases that are judged already, as in a resumed run.
         self._done = {record.case_id for record in records if record.invariant}
 
     def _chooser(self, worker: Worker, op: str) -> InvariantCases:
@@ -155,7 +157,7 @@ class InvariantCheck:
     def _untested_promises(self, op: str, chosen: Sequence[Case]) -> Iterator[Judged]:
         """Yield a case that is "not checked" for each promise that no chosen case tests."""
         checker, known = self._checker, self._candidates.get(op) or self._failed.get(op)
-        if not known or checker.implementation.is_default:  # the user has promised nothing of it
+        if not known or checker.implementation.is_default:  # its promise is not the user's
             return
         reason = "it passes no case with contiguous tensors and ordinary values to start from"
         for invariant in sorted({*PROMISES.values()} - {case.invariant for case in chosen}):
