@@ -143,12 +143,12 @@ class Checker:
         """Yield a note for each declaration that makes a check more lenient, or has no effect."""
         for op in (op for op in self._plan.users_ops if op in self.provided):
             support, signatures = self.supports[op], self._plan.specs[op].inputs.signatures
-            names = dict.fromkeys(n for signature in signatures for n in signature.case().names)
+            sizes = dict.fromkeys(n for signature in signatures for n in signature.case().names)
             declared = {*support.sizes, *(n for equal in support.equal_sizes for n in equal)}
-            if unknown := " or ".join(sorted(declared - names.keys())):
+            if unknown := " or ".join(sorted(declared - sizes.keys())):
                 yield (
                     f"{op} has no size named {unknown}, so `supports` has no effect there. "
-                    f"Its named sizes are: {', '.join(names) or 'none'}."
+                    f"Its named sizes are: {', '.join(sizes) or 'none'}."
                 )
         for op in (op for op in self._plan.specs if op in self.provided):
             if precision := " and ".join(self.supports[op].precision):
