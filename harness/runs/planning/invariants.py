@@ -1,10 +1,10 @@
 """The cases that test an op's invariants. Each is made from a plain case that the op passes.
 
 An *invariant* is a property beyond the values of one call, such as determinism. Some are faults
-only if the user *promises* them. A *plain* case has contiguous tensors and ordinary values. A
-*variant* is a list of the plain cases that call the op in the same way: with the same example,
-non-tensor arguments and number of sizes. A case's `scenario` is "" for a forward call, or
-`GRADIENT` to check the backward pass too.
+only if the user *promises* them. A *plain* case has contiguous tensors and ordinary values, and
+lies inside the op's declarations. A *variant* is a list of the plain cases that call the op in the
+same way: with the same example, non-tensor arguments and number of sizes. A case's `scenario` is ""
+for a forward call, or `GRADIENT` to check the backward pass too.
 """
 
 import collections
@@ -27,6 +27,7 @@ from ...model.case import (
     TRAINING,
     Case,
 )
+from ...model.settings import BUILT_IN_OPS
 from .configs import most_tiled_first
 from .policy import is_promised
 from .supports import Support
@@ -47,7 +48,7 @@ class InvariantCases:
     """Chooses the cases for one op of one implementation.
 
     Attributes:
-        candidates: The op's cases, in the order of its check.
+        candidates: The op's cases, from which the plain ones are chosen.
         passes: Says whether the implementation gets a case right.
         independent_sizes: Returns the names of a case's batch size, of its count of packed tokens
             and of its padded length, each "" if there is none.
@@ -71,24 +72,31 @@ class InvariantCases:
     def call_variants(self) -> list[list[Case]]:
         """The plain cases, grouped by how they call the op. The first group is the main variant.
 
-        Only the three largest groups are kept, or eight if the op's spec promises an invariant.
+        Only the three largest groups are kept, or eight if an op of the user's has a promise.
+        Cases with too much work are left out, but never those with the least.
         """
         inputs, by_variant = self.spec.inputs, collections.defaultdict(list)
         is_aten = self.spec.name.startswith(ATEN)  # its arguments hold its tensors' shapes
         # An aten op that takes only positive values, say, has those in most of its cases.
         commonest = statistics.mode([case.values for case in self.candidates] or [""])
         plain_values = commonest if is_aten else inputs.signatures[0].plain_values
-        for case in self.candidates:
-            if (
-                not (case.layouts or case.config or case.invariant or case.seed)
-                and case.scenario in ("", GRADIENT)
-                and case.values == plain_values
-                and 0 < inputs.work(case) <= _MAX_WORK[self.on_gpu]
-            ):
-                by_variant[() if is_aten else (case.example, case.args, len(case.shape))].append(
-                    case
-                )
-        has_promise = self.spec.invariants and not is_aten
+        plain = [
+            case
+            for case in self.candidates
+            if not (case.layouts or case.config or case.invariant or case.seed)
+            and case.scenario in ("", GRADIENT)
+            and case.values == plain_values
+            and inputs.work(case) > 0
+            and not self.support.excludes(self.spec, case)
+        ]
+        max_work = max(_MAX_WORK[self.on_gpu], min(map(inputs.work, plain), default=0))
+        for case in plain:
+            if inputs.work(case) <= max_work:
+                variant = () if is_aten else (case.example, case.args, len(case.shape))
+                by_variant[variant].append(case)
+        # The built-in kernels always promise determinism, which must not lengthen their check.
+        is_declared = self.support.invariants and self.spec.name not in BUILT_IN_OPS
+        has_promise = (self.spec.invariants or is_declared) and not is_aten
         return sorted(by_variant.values(), key=len, reverse=True)[: 8 if has_promise else 3]
 
     def first_passing(self, ranked: Iterable[Case]) -> list[Case]:
@@ -197,9 +205,8 @@ class InvariantCases:
         is_thorough, main_variant = self._is_thorough(BATCH_INVARIANT), self.call_variants[0]
         rows = _BATCH_ROWS[is_thorough]
         main_cases = [*self.multi_tile_case(main_variant), *self._long_cases(main_variant)]
-        is_a_promise = is_promised(self.spec, self.support, BATCH_INVARIANT)
         also_in_half = main_cases[:1] if is_thorough else []
-        if is_a_promise:
+        if is_promised(self.spec, self.support, BATCH_INVARIANT):
             also_in_half = main_cases
         plain_cases = [*main_cases, *self.in_half_precision(also_in_half)]
         plain_cases += [
@@ -214,11 +221,8 @@ class InvariantCases:
             cases = [self._with_rows(plain, size_names.batch, size_names.tokens, rows)]
             if plain == plain_cases[0]:
                 cases += [cases[0].replace(config=config) for config in configs]
-                cases += (
-                    [self._with_rows(plain, size_names.padding, "", rows)]
-                    if size_names.padding
-                    else []
-                )
+                if size_names.padding:
+                    cases.append(self._with_rows(plain, size_names.padding, "", rows))
             yield from (case.replace(invariant=BATCH_INVARIANT) for case in cases)
 
     def _with_long_sequences(self) -> Iterator[Case]:

@@ -5,6 +5,7 @@ The *declarations* come from `SUPPORTS` in its module, or from `[tool.harness.su
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Support:
     masked_lanes_are_zero: bool = False  # it relies on a masked load with no `other` giving 0
     invariants: tuple[str, ...] = ()  # the properties that it promises, such as determinism
 
-    @property
+    @functools.cached_property
     def limits_inputs(self) -> bool:
         """Whether anything besides invariants is declared."""
         return dataclasses.replace(self, invariants=()) != Support()
@@ -61,6 +62,8 @@ class Support:
 
     def excludes(self, spec: Spec, case: Case) -> str:
         """Return the name of a declaration that the case falls outside, or an empty string."""
+        if not self.limits_inputs:
+            return ""
         tensors, sizes = spec.inputs.call(case).tensors, case.sizes
         rank = len(tensors[0].shape if tensors else case.shape)
         allowed = {dim % rank for dim in self.dims or () if -rank <= dim < rank}
@@ -124,7 +127,7 @@ def moved_inside_declarations(
     for case in cases:
         support, spec = supports[case.op], specs[case.op]
         inside: Case | None = case
-        if support.limits_inputs and (declaration := support.excludes(spec, case)):
+        if declaration := support.excludes(spec, case):
             outside[case.op, declaration].append(case)
             inside = support.nearest_inside(spec, case)
         if inside:
@@ -143,13 +146,34 @@ def _at_each_declared_size(case: Case, support: Support, spec: Spec) -> Iterator
     """
     for name, values in support.sizes.items():
         for value in values[:: math.ceil(len(values) / 16) or 1] if name in case.sizes else ():
-            sized = spec.inputs.with_sizes(case, {name: value})
+            equal = (other for names in support.equal_sizes if name in names for other in names)
+            names = [name, *(other for other in equal if other in case.sizes)]
+            sized = spec.inputs.with_sizes(case, dict.fromkeys(names, value))
             if spec.inputs.is_valid(sized) and not support.excludes(spec, sized):
                 yield sized
 
 
-def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
-    """Parse `{op: {field: value}}`. The entry under "*" holds for every op."""
+def parse_supports(
+    declared: Any, ops: Collection[str], configured: Mapping[str, Any] | None = None
+) -> dict[str, Support]:
+    """Parse `{op: {key: value}}`. The entry under "*" holds for every op.
+
+    `configured` is a second such table. It overrides `declared` key by key.
+    """
+    tables = (declared, configured or {})
+    for table in tables:
+        _require_entries_of_ops(table, ops)
+
+    def entries_of(op: str) -> dict[str, Any]:
+        """Return the keys that apply to the op, each with the value that takes precedence."""
+        entries = (table.get(name, {}) for name in ("*", op) for table in tables)
+        return {key: value for entry in entries for key, value in entry.items()}
+
+    return {op: _support(entries_of(op)) for op in ops}
+
+
+def _require_entries_of_ops(declared: Any, ops: Collection[str]) -> None:
+    """Raise HarnessError unless `declared` maps "*" or names in `ops` to tables."""
     if not isinstance(declared, Mapping) or not all(
         isinstance(v, Mapping) for v in declared.values()
     ):
@@ -159,7 +183,6 @@ def parse_supports(declared: Any, ops: Collection[str]) -> dict[str, Support]:
             one_of("op", op, [*ops, "*"])
         except HarnessError as error:
             raise HarnessError(f"in supports, {error} (an op of your own needs --spec)") from error
-    return {op: _support({**declared.get("*", {}), **declared.get(op, {})}) for op in ops}
 
 
 def _support(table: Mapping[str, Any]) -> Support:

@@ -48,7 +48,7 @@ class _Check:
         self._compared_groups: set[object] = set()
         # Cases whose grids have more programs than the interpreter runs. They are stored last.
         self._too_many_programs: dict[Case, Outcome] = {}
-        self.recorded = 0
+        self.recorded = 0  # how many cases have been stored
         self.stopped = False  # by `--exitfirst`
 
     def _judge_next(self, worker: Worker) -> tuple[Case, Outcome] | None:
@@ -86,7 +86,9 @@ class _Check:
         """Judge a few cases of each user's op with every autotune config, and return them."""
         plan, journal = self._job.plan, self._job.journal
         ops = plan.ops_with_config_sweep
-        records = [record for record in self.records if record.op in ops]
+        autotuned = (record for record in self.records if record.op in ops and record.configs)
+        # A failure outside the declarations would count only as "unsupported".
+        records = [r for r in autotuned if not self._checker.declaration_against(r.to_case())]
         is_quick = plan.settings.profile == "quick"
         cases = config_cases(records, lambda case: plan.specs[case.op].inputs.work(case), is_quick)
         todo = [c for c in cases if not journal.has(Measure.ACCURACY, self._checker.name, c)]
@@ -170,7 +172,8 @@ class _Check:
             elif count == _MANY_FAILURES:
                 self._postpone_same_cause(case.op, fault.kind)
             self.stopped |= plan.settings.exitfirst
-        if plan.settings.failed and outcome.status == Status.FAULT:
+        # Only a fault that fails the command may stand for cases that are then not run.
+        if plan.settings.failed and any(plan.policy.gates(case, f) for f in outcome.faults):
             self._drop_same_cause(case)
 
     def _drop_same_cause(self, failing: Case) -> None:

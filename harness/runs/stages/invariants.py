@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from ...judging.invariants.large_sizes import Footprint
 from ...judging.invariants.rows import IndependentSizes
-from ...model.case import ATEN, GRADIENT, ISOLATION, NEW_PROCESS, TRAINING, Case
+from ...model.case import ATEN, GRADIENT, ISOLATION, NEW_PROCESS, PROMISES, TRAINING, Case
 from ...model.faults import CaseEndedError, Kind, Obstacle, Outcome, Status, skipped
 from ...model.record import Record
 from ...service.requests import FindIndependentSizes, TakeFootprint
@@ -51,13 +51,15 @@ class InvariantCheck:
         self._ops_past_launch_limit = {
             r.op for r in records if any(fault.kind is Kind.LAUNCH_LIMIT for fault in r.failures)
         }
-        # Overflows and changing bits show with no reference, so wrong results need not hide them.
+        # The cases with wrong results, by op. They can still show an overflow or changing bits,
+        # since those tests need no reference.
         self._failed: dict[str, list[Case]] = collections.defaultdict(list)
         for record in sorted(records, key=lambda record: record.case_id):
             if record.compared_values and record.status is not Status.PASS:
                 self._failed[record.op].append(record.to_case())
         self._always_wrong = {op for op in self._failed if not candidates.get(op)}
         self._spent_s: dict[str, float] = collections.defaultdict(float)
+        # The ids of the cases that are judged already, as in a resumed run.
         self._done = {record.case_id for record in records if record.invariant}
 
     def _chooser(self, worker: Worker, op: str) -> InvariantCases:
@@ -152,10 +154,23 @@ class InvariantCheck:
     def _in_new_processes(self, worker: Worker, cases: Sequence[Case]) -> list[Judged]:
         return list(self._checker.compare_processes(worker, cases).items())
 
+    def _untested_promises(self, op: str, chosen: Sequence[Case]) -> Iterator[Judged]:
+        """Yield a case that is "not checked" for each promise that no chosen case tests."""
+        checker, known = self._checker, self._candidates.get(op) or self._failed.get(op)
+        if not known or checker.implementation.is_default:  # its promise is not the user's
+            return
+        reason = "it passes no case with contiguous tensors and ordinary values to start from"
+        for invariant in sorted({*PROMISES.values()} - {case.invariant for case in chosen}):
+            case = known[0].replace(invariant=invariant)
+            if checker.is_promised(case) and case.id not in self._done:
+                yield case, checker.apply_policy(case, skipped(Obstacle.HARNESS, reason))
+
     def judged(self, ops: Iterable[str]) -> Iterator[Judged]:
         """Yield each case of these ops with its verdict, as the workers get to it."""
         pool, ops = self._checker.pool, list(dict.fromkeys([*ops, *self._failed]))
         chosen = dict(pool.each(lambda worker, op: self._chooser(worker, op).cases(), ops))
+        for op in ops:
+            yield from self._untested_promises(op, chosen[op])
         cases = [case for op in ops for case in chosen[op] if case.id not in self._done]
         tasks: list[Callable[[Worker], list[Judged]]] = [
             *(functools.partial(self._large_sizes, op=op) for op in ops),
