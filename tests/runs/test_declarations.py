@@ -68,3 +68,17 @@ def test_a_function_is_found_by_its_dotted_name_or_the_name_is_refused(project):
     assert answer["exit_status"] == 0 and answer["accuracy"][0]["pass"]
     answer = check("negate")
     assert answer["exit_status"] == 2 and "cannot import operator.negate" in answer["error"]
+
+
+def test_a_function_that_may_overwrite_its_input_is_timed(project):
+    (project.folder / "mine.py").write_text(
+        "SUPPORTS = {'log_softmax': {'overwrites': ['x']}}\n"
+        "def log_softmax(x, dim):\n"
+        "    result = x.log_softmax(dim)\n"
+        "    x.zero_()\n"
+        "    return result\n"
+    )
+    chosen = ("--op=log_softmax", "--shape=2x9", "--dtype=fp32", "--jobs=1")
+    answer = project.json("bench", "--impl=mine.py", "--vendor=cpu", *chosen)
+    (record,) = records_of(answer)
+    assert (answer["exit_status"], record["status"], "time_us" in record) == (0, "pass", True)

@@ -302,13 +302,11 @@ def _judge_after(
             returned = timed.call(0)
         return unguarded_faults(under_test, variant, [variant.results(returned, tensors)])
 
-    # An input that is changed in place has since been changed by other calls, so call afresh.
-    changes = prepared.contract.effects.changes
-    wrong = (
-        faults_on(prepared)
-        if changes
-        else unguarded_faults(under_test, prepared, [prepared.results(last, tensors)])
-    )
+    if prepared.contract.effects.changes or under_test.tolerance.overwrites:
+        # Earlier calls have changed the inputs of the last one, so restore them and call again.
+        wrong = faults_on(prepared)
+    else:
+        wrong = unguarded_faults(under_test, prepared, [prepared.results(last, tensors)])
     is_random = isinstance(prepared.oracle(under_test.tolerance), RandomOracle)
     if (
         wrong
