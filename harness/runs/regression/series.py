@@ -100,6 +100,9 @@ class RunSeries:
         # Only a base and a change in one run were timed again together, and can be compared.
         base_confirmations = self._confirmations if previous and previous.run == run.id else {}
         present = {case_key(record): record for record in records}
+        for case_id, again in confirmations.items():
+            if again.failures:  # a race may show in only one of the two timings
+                present[Measure.LATENCY, case_id] = again.replace(measure=Measure.LATENCY)
         judged = {
             key: record
             for key, record in present.items()

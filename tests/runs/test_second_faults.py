@@ -1,0 +1,38 @@
+"""Faults that a night meets in a case for which it has another result already."""
+
+import contextlib
+
+from nights import timing
+
+from harness.model.case import Case
+from harness.model.faults import Kind, Outcome, Status, failed
+from harness.model.header import Version
+from harness.model.record import Record
+from harness.runs.regression import reviews
+from harness.store.folder import RunWriter, new_run
+
+PASS = Outcome(Status.PASS)
+WRONG = failed(Kind.WRONG_VALUE, "0")
+
+
+def night(store, day, us=50.0, **outcomes):
+    """Store a night with these outcomes of one case, by measure, and return its review."""
+    facts = {"command": "nightly", "device": "mock", "evidence": "measured"}
+    facts |= {"started": f"2026-01-0{day}T00:00:00"}
+    facts |= {"implementations": {"mine": Version(commit=f"commit{day}")}}
+    with contextlib.closing(RunWriter(new_run(store, "cuda", **facts))) as writer:
+        for measure, outcome in outcomes.items():
+            figures = timing(us) if outcome is PASS else {}
+            case = Case("prod", (2,))
+            writer.append(Record.of(measure, "mine", case, "measured", outcome, **figures))
+        writer.finish()
+    (review,) = reviews.reviews_in(store, [])
+    return review
+
+
+def test_a_wrong_result_in_the_second_timing_fails_the_night(tmp_path):
+    night(tmp_path, 1, latency=PASS)
+    review = night(tmp_path, 2, us=40.0, latency=PASS, confirmation=WRONG)
+    (row,) = review.rows
+    assert (review.verdict.status, row["verdict"]) == (1, "newly failing")
+    assert (row["measure"], row["reason"]) == ("latency", "wrong_value: 0")
