@@ -36,3 +36,15 @@ def test_a_wrong_result_in_the_second_timing_fails_the_night(tmp_path):
     (row,) = review.rows
     assert (review.verdict.status, row["verdict"]) == (1, "newly failing")
     assert (row["measure"], row["reason"]) == ("latency", "wrong_value: 0")
+
+
+def test_a_new_fault_in_a_known_failure_is_dated_from_its_own_night(tmp_path):
+    known = failed(Kind.WRONG_LAYOUT, "other strides").faults[0].replace(known=True)
+    listed = Outcome(Status.KNOWN_FAILURE, (known,), "harmless")
+    both = Outcome(Status.FAULT, (known, *WRONG.faults))
+    crashes = failed(Kind.CRASH, "SIGSEGV")
+    nights = enumerate([listed, listed, both, both, crashes], 1)
+    rows = [night(tmp_path, day, accuracy=outcome).rows[0] for day, outcome in nights]
+    assert [(row["verdict"], row["since"], row["last_good"]) for row in rows if row["gates"]] == [
+        ("newly failing", "commit3", "commit2")
+    ] * 3

@@ -124,7 +124,7 @@ class RunSeries:
                 confirmation = confirmations.get(record.case_id)
             base_confirmation = base_confirmations.get(record.case_id)
             assessment = track.step(
-                record, night, confirmation, base_confirmation, key in accepted, fault_began
+                record, night, confirmation, base_confirmation, key in accepted, fault_began, gates
             )
             gates = gates or assessment.verdict in COSTLIER
             self.latest.append(AssessedCase(record, assessment, gates))

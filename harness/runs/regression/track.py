@@ -47,7 +47,8 @@ class CaseTrack:
         # The classes of its faults when it was last judged, or None if it never was.
         self.fault_classes: set[FaultClass] | None = None
         self._machine = machine
-        self._last_passed: Night | None = None
+        self._before_failure: Night | None = None  # the last night before its present failure
+        self._last_tolerated: Night | None = None  # its last night, if it failed and did not gate
         self._last_good: Night | None = None  # it passed, with no slowdown or grown error
         self._open_since: dict[CaseVerdict, Night] = {}  # for each verdict that still holds
         self._error_baseline: Record | None = None
@@ -78,6 +79,7 @@ class CaseTrack:
         base_confirmation: Record | None = None,
         accepted: bool = False,
         fault_began: Night | None = None,
+        gates: bool = False,
     ) -> Assessment:
         """Assess a record that has a verdict, and add it to the history.
 
@@ -87,24 +89,31 @@ class CaseTrack:
             accepted: The user has made this night the baseline, with `harness accept`.
             fault_began: The night since which other cases have shown the same fault. If this case
                 is new, its failure is dated from that night.
+            gates: The record has a fault that makes the run fail.
         """
         assert record.status in JUDGED
         # A case that passes may still have a fault of severity `info`, which is no failure.
         classes = set() if record.status == Status.PASS else record.fault_classes()
         earlier_classes, self.fault_classes = self.fault_classes, classes
+        tolerated, self._last_tolerated = self._last_tolerated, None
         if record.status != Status.PASS:
+            has_new_class = not classes <= (earlier_classes or set())
+            if not gates:
+                self._last_tolerated = night
+            elif tolerated and has_new_class:  # a new bug in a case that had, say, a known failure
+                self._open_since[CaseVerdict.NEWLY_FAILING], self._before_failure = night, tolerated
             began = fault_began if earlier_classes is None and fault_began else night
             since = self._open_since.setdefault(CaseVerdict.NEWLY_FAILING, began)
             failure = _describe_failure(record)
             if earlier_classes is None:
                 return Assessment(CaseVerdict.NEW, failure, since=since)
-            if self._last_passed or self.fault_classes - earlier_classes:
+            if self._before_failure or has_new_class:
                 return Assessment(
-                    CaseVerdict.NEWLY_FAILING, failure, since=since, last_good=self._last_passed
+                    CaseVerdict.NEWLY_FAILING, failure, since=since, last_good=self._before_failure
                 )
             return Assessment(CaseVerdict.SAME, f"failed before too; {failure}", since=since)
 
-        self._last_passed = night
+        self._before_failure = night
         self._open_since.pop(CaseVerdict.NEWLY_FAILING, None)
         if record.measure == Measure.ACCURACY:
             result = self._assess_error(record, night)
