@@ -5,13 +5,19 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
+from nights import store_night
 
 from harness.judging.timing.measure import Timing
+from harness.model.header import Version
+from harness.model.settings import Settings
+from harness.runs.planning.plan import quietly
 from harness.runs.regression import track
 from harness.runs.regression.search import CommitSearch
 from harness.runs.regression.verdicts import CaseVerdict
 from harness.runs.stages.bisect import Bisection
 from harness.runs.stages.sweep import Sweep
+from harness.store.folder import Run, RunWriter
 
 KERNELS = """import time
 from kernels.knobs import PAUSE, WRONG
@@ -172,3 +178,15 @@ def test_the_search_follows_merges_and_finds_a_second_slowdown_of_one_case(culpr
 
     answers = CommitSearch(parents, is_worse).culprits("good", "e", {"case"})
     assert {first_bad.commit for first_bad, _ in answers} == culprits
+
+
+def test_a_slowdown_on_changing_shapes_is_said_not_to_be_searched(project, commit):
+    for day, builds in enumerate((4, 25)):
+        version = Version(str(Path("kernels").resolve()), commit(f"{builds} builds"))
+        figures = {"builds": builds, "aten_changing_host_us": 8.0}
+        header = {"implementations": {"ops": version}, "vendor": "cpu"}
+        run = store_night(project.folder / "results", day, more=figures)
+        run = Run(run.folder, replace(run.header, **header))
+        RunWriter(run).close()
+    (entry,) = Bisection(run, "ops", Settings()).culprits(quietly)
+    assert (entry.commit, entry.reason) == (None, "bisection does not time changing shapes")

@@ -191,7 +191,11 @@ class CaseTrack:
         if reason := changing.describe_slowdown(self._new_shapes_baseline, record):
             since = self._new_shapes_slowdown.since if self._new_shapes_slowdown else night
             self._new_shapes_slowdown = Assessment(
-                CaseVerdict.SLOWER, reason, since=since, last_good=self._new_shapes_last_good
+                CaseVerdict.SLOWER,
+                reason,
+                since=since,
+                last_good=self._new_shapes_last_good,
+                on_changing_shapes=True,
             )
         else:
             self._new_shapes_slowdown, self._new_shapes_last_good = None, night

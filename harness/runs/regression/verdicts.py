@@ -63,6 +63,7 @@ class Assessment:
     last_good: Night | None = None
     extra_bytes: tuple[int, int] | None = None  # before and now, if the extra memory has grown
     earlier: Record | None = None  # the last timing before the change, to show what differs
+    on_changing_shapes: bool = False  # the slowdown is of calls that each have a new shape
 
     @property
     def size(self) -> float:

@@ -118,9 +118,13 @@ class Bisection:
             raise HarnessError(f"{path or self._impl} has no git history: no commit holds it")
         self._require_same_device()
         spans = collections.defaultdict(set)
-        for key, regression in self.regressions.items():
-            spans[self._span(regression)].add(key)
+        # The cases of each commit that was found, and of each reason why none was.
         answers: dict[FirstBad | str, set[CaseKey]] = collections.defaultdict(set)
+        for key, regression in self.regressions.items():
+            if regression.assessment.on_changing_shapes:
+                answers["bisection does not time changing shapes"].add(key)
+            else:
+                spans[self._span(regression)].add(key)
         culprits: list[Culprit] = []
         with Worktrees(Path(path)) as trees, _working_in(self._night.header.cwd):
             for span, keys in spans.items():
