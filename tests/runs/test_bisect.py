@@ -13,6 +13,8 @@ from harness.model.header import Version
 from harness.model.settings import Settings
 from harness.runs.planning.plan import quietly
 from harness.runs.regression import track
+from harness.runs.regression.culprits import Culprit, save
+from harness.runs.regression.reviews import reviews_in
 from harness.runs.regression.search import CommitSearch
 from harness.runs.regression.verdicts import CaseVerdict
 from harness.runs.stages.bisect import Bisection
@@ -190,3 +192,17 @@ def test_a_slowdown_on_changing_shapes_is_said_not_to_be_searched(project, commi
         RunWriter(run).close()
     (entry,) = Bisection(run, "ops", Settings()).culprits(quietly)
     assert (entry.commit, entry.reason) == (None, "bisection does not time changing shapes")
+
+
+def test_the_report_keeps_both_commits_of_a_slowdown_after_a_failed_search(tmp_path):
+    store_night(tmp_path, 0)
+    run = store_night(tmp_path, 1, us=70.0)
+    cases = ("prod/float32/1/normal",)
+    blank = Culprit(impl="ops", commit=None, verdict=CaseVerdict.SLOWER, cases=cases)
+    save(run, [replace(blank, commit="outdated")])
+    save(run, [replace(blank, commit="first"), replace(blank, commit="second")])
+    save(run, [replace(blank, reason="the GPU was busy")])
+    store_night(tmp_path, 2, us=70.0)
+    (review,) = reviews_in(tmp_path, [])
+    assert [culprit["commit"] for culprit in review.culprits] == ["first", "second"]
+    assert review.rows[0]["bisected_commit"] == "first"

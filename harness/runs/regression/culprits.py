@@ -49,11 +49,23 @@ def culprits_of(run: Run, impl: str) -> list[Culprit]:
 
 
 def save(run: Run, culprits: Sequence[Culprit]) -> None:
-    """Store the culprits with the run. Those that are already stored for other cases stay."""
-    renewed = {(culprit.impl, case) for culprit in culprits for case in culprit.cases}
-    kept = [old for old in _read(run) if any((old.impl, c) not in renewed for c in old.cases)]
+    """Store the culprits with the run, in place of the earlier entries for their cases.
+
+    An entry with no commit never replaces one that has one.
+    """
+    searched = {(new.impl, case) for new in culprits for case in new.cases}
+    found = {(new.impl, case) for new in culprits if new.commit for case in new.cases}
+    kept = []
+    for old in _read(run):
+        replaced = found if old.commit else searched
+        if cases := tuple(case for case in old.cases if (old.impl, case) not in replaced):
+            kept.append(replace(old, cases=cases))
     with writing_to(run.folder):
         (run.folder / _FILE).write_bytes(msgspec.json.encode([*culprits, *kept]))
+
+
+def _with_commit(culprits: Iterable[Culprit]) -> list[Culprit]:
+    return [culprit for culprit in culprits if culprit.commit]
 
 
 class KnownCulprits:
@@ -63,7 +75,8 @@ class KnownCulprits:
     """
 
     def __init__(self) -> None:
-        self._found: dict[tuple[str, ...], Culprit] = {}
+        # A regression has several if each commit explains only a part of it.
+        self._found: dict[tuple[str, ...], list[Culprit]] = {}
 
     @staticmethod
     def _key(case: AssessedCase) -> tuple[str, ...]:
@@ -73,20 +86,18 @@ class KnownCulprits:
 
     def add(self, culprits: Sequence[Culprit], cases: Iterable[AssessedCase]) -> None:
         """Take in a night's culprits. An entry with no commit never replaces one that has one."""
-        by_case = {
-            (case_id, culprit.verdict in COSTLIER): culprit
-            for culprit in reversed(culprits)  # the newest comes first in the file
-            for case_id in culprit.cases
-        }
-        for case in cases if culprits else ():
-            culprit = by_case.get((case.record.case_id, case.verdict in COSTLIER))
-            earlier = self._found.get(self._key(case))
-            if culprit and case.gates and (culprit.commit or not (earlier and earlier.commit)):
-                self._found[self._key(case)] = culprit
+        by_case = collections.defaultdict(list)
+        for culprit in culprits:
+            for case_id in culprit.cases:
+                by_case[case_id, culprit.verdict in COSTLIER].append(culprit)
+        for case in cases:
+            if case.gates and (new := by_case.get((case.record.case_id, case.verdict in COSTLIER))):
+                earlier = self._found.get(key := self._key(case), [])
+                self._found[key] = _with_commit(new) or _with_commit(earlier) or new[:1]
 
     def of(self, case: AssessedCase) -> Culprit | None:
-        """Return the culprit of the case's regression, or None if it has not been bisected."""
-        return self._found.get(self._key(case)) if self._found else None
+        """Return the first culprit of the case's regression, or None if it was not bisected."""
+        return next(iter(self._found.get(self._key(case), ())), None)
 
     def of_all(self, cases: Iterable[AssessedCase]) -> list[Culprit]:
         """Return the culprits of these cases, each listing only its cases among them.
@@ -95,7 +106,7 @@ class KnownCulprits:
         """
         groups = collections.defaultdict(set)
         for case in cases:
-            if culprit := self.of(case):
+            for culprit in self._found.get(self._key(case), ()):
                 groups[replace(culprit, cases=())].add(case.record.case_id)
         culprits = (replace(culprit, cases=tuple(sorted(ids))) for culprit, ids in groups.items())
         return sorted(culprits, key=lambda culprit: culprit.commit is None)
