@@ -165,12 +165,15 @@ class Engine(contextlib.ExitStack):
         # If the other tests are deselected, the plain cases are the only values that are compared.
         stored = {record.case_id for record in job.journal.records if record.impl == impl}
         if not any(case.id in stored for case in cases):
-            for case, outcome in outcomes.items():
-                job.journal.record(Measure.ACCURACY, impl, case, outcome)
-        records = {case: job.journal.record(Measure.ACCURACY, impl, case, x) for case, x in judged}
-        for case, record in records.items():
-            if record.failures or record.status is Status.ERROR:
-                self.require_pass(SuiteCase(impl, case), record)
+            judged = [*outcomes.items(), *judged]
+        records = [job.journal.record(Measure.ACCURACY, impl, case, x) for case, x in judged]
+        # The first of these ends the test, so an expected failure must come after any other.
+        for record in (
+            *(r for r in records if r.gates(job.plan.settings.fail_on)),
+            *(r for r in records if r.status is Status.ERROR),
+            *(r for r in records if r.failures),
+        ):
+            self.require_pass(SuiteCase(impl, record.to_case()), record)
 
     def time(self, suite_case: SuiteCase) -> Record:
         """Return the record of a case's timing, which is made once for all implementations."""

@@ -9,6 +9,11 @@ import sys
 import pytest
 
 from conftest import KERNELS, ROOT, records_of
+from harness.model.case import Case
+from harness.model.faults import Kind, Outcome, Status, failed
+from harness.project.config import load_settings
+from harness.runs.stages.invariants import InvariantCheck
+from suites.engine import Engine, SuiteOp
 
 
 def pytest_suites(*args):
@@ -70,3 +75,19 @@ def test_what_a_check_found_is_tried_again(project):
     (fault,) = project.check(KERNELS / "faulty_torch.py", *chosen, "--shape", "3x5000")["faults"]
     done = pytest_suites(f"--impl={KERNELS / 'faulty_torch.py'}", *chosen, "--collect-only")
     assert fault["case_id"] in done.stdout.splitlines()[0]
+
+
+def test_a_known_failure_of_one_invariant_hides_no_other(project, monkeypatch):
+    project.configure("known-failures = [{op = 'prod', kind = 'non_finite', reason = 'listed'}]")
+    known = failed(Kind.NON_FINITE, "NaN").faults[0].replace(known=True)
+    outcomes = {
+        "isolation": Outcome(Status.KNOWN_FAILURE, (known,), "listed"),
+        "large_sizes": failed(Kind.OFFSET_OVERFLOW, "2^31"),
+    }
+    judged = [(Case("prod", (9,), invariant=name), outcome) for name, outcome in outcomes.items()]
+    monkeypatch.setattr(InvariantCheck, "judged", lambda *_: judged)
+    monkeypatch.setattr(Engine, "_explain", lambda *_: [])
+    settings = load_settings(vendor="cpu", op=["prod"], impl=["aten"], profile="quick", jobs=1)
+    with Engine(settings) as engine, pytest.raises(pytest.fail.Exception) as ending:
+        engine.require_invariants(SuiteOp("aten", Case("prod", ())))
+    assert (ending.type, str(ending.value)[:15]) == (pytest.fail.Exception, "offset_overflow")
