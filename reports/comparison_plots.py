@@ -16,6 +16,12 @@ from .style import LOG_RANGE
 from .text import title_of, write_csv
 
 _BYTES_MOVED = "bytes_moved"
+# All the files that `comparison_plots` may write.
+PLOT_FILES = [
+    f"{name}_plot.{suffix}"
+    for name in ("error", "share", "ratio", "speedup")
+    for suffix in ("png", "csv")
+]
 
 
 def comparison_plots(comparison: Comparison, out: Path) -> Iterator[PlotImage]:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from .causes import cause_lines, causes_of
 from .comparison import Change, Comparison
-from .comparison_plots import comparison_plots
+from .comparison_plots import PLOT_FILES, comparison_plots
 from .grid import anchor
 from .groups import MAX_OPS
 from .kernels import without_empty_columns
@@ -237,8 +237,8 @@ def sections(comparison: Comparison) -> list[Section]:
 def write_comparison(comparison: Comparison, review: Review | None, out: Path) -> Path:
     """Write the page, the CSV files and the plots to `out`, and return the page's path."""
     out.mkdir(parents=True, exist_ok=True)
-    for stale in out.glob("*_plot.*"):
-        stale.unlink(missing_ok=True)
+    for stale in (*PLOT_FILES, "verdicts.csv"):  # this comparison may not overwrite them
+        (out / stale).unlink(missing_ok=True)
     tables = {"cases": comparison.cases, "errors": comparison.errors, "latency": comparison.latency}
     tables |= {"verdicts": review.table()} if review else {}
     files = [write_csv(table, out / f"{name}.csv") for name, table in tables.items()]

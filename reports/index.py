@@ -8,6 +8,7 @@ case. A `Tally` counts the cases of one implementation, op and dtype.
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,15 +23,17 @@ from .tables import MEASURES, Side, case_table
 from .text import folder_name, shown_columns, write_csv
 from .verdict import GOOD, Verdict
 
-# An earlier report's files that are deleted first, since the new report might not overwrite them.
-_STALE_FILES = (
-    "*_plot.png",
-    "*_plot_narrow.png",
-    "*_plot.csv",
-    "*_steps.csv",
-    "verdicts*.csv",
-    "repros/*",
-    "ops/*.html",
+# An earlier report's files in a vendor's folder, which the new report might not overwrite. The
+# pattern is narrow, because `--out` may name a folder that has the user's own files too.
+_STALE_FILE = re.compile(
+    r"""(device_\d+/)?(
+        (error|latency|bandwidth|speedup)_plot\.(png|csv)
+        | history(_\d+)?_(plot\.png|plot_narrow\.png|plot\.csv|steps\.csv)
+        | verdicts(_\d+)?\.csv
+        | repros/\d{8}-\d{6}-[^/]+  # a copied script, named after its run
+        | ops/[^/]+-[0-9a-f]{6}\.html
+    )""",
+    re.VERBOSE,
 )
 
 
@@ -72,8 +75,8 @@ def _unreviewed_suites(side: Side, reviews: Sequence[Review]) -> Iterator[JUnitS
 def _prepare_folder(folder: Path) -> None:
     """Create the folder, and delete the stale files of an earlier report from it."""
     folder.mkdir(parents=True, exist_ok=True)
-    for pattern in _STALE_FILES:
-        for file in folder.rglob(pattern):
+    for file in list(folder.rglob("*")):
+        if _STALE_FILE.fullmatch(file.relative_to(folder).as_posix()):
             file.unlink(missing_ok=True)
 
 
