@@ -1,6 +1,19 @@
 """What the report's files show, and what writing them leaves alone."""
 
+import contextlib
+
 from nights import store_night
+
+from harness.model.case import Case
+from harness.model.faults import Flag, Kind, Outcome, Status, failed
+from harness.model.header import Version
+from harness.model.record import Record
+from harness.runs.results.invariants import INVARIANTS
+from harness.runs.results.sides import vendor_sides
+from harness.store.folder import RunWriter, new_run
+from reports.grid import grid_of
+from reports.invariants import invariants_section
+from reports.verdict import title_of_invariant
 
 
 def test_a_report_deletes_its_own_stale_files_and_no_others(project):
@@ -17,3 +30,19 @@ def test_a_report_deletes_its_own_stale_files_and_no_others(project):
     assert [
         name for name, path in paths.items() if path.exists() and path.read_text() == "old"
     ] == users
+
+
+def test_the_invariants_come_in_the_terminals_order_and_a_fault_is_red(tmp_path):
+    facts = {"evidence": "measured", "implementations": {"mine": Version()}}
+    only_reported = Outcome(Status.PASS, flags=(Flag.DOES_NOT_HOLD,))
+    tested = [("a", "large_sizes", failed(Kind.OFFSET_OVERFLOW, "2^31"))]
+    tested += [("b", name, only_reported) for name in INVARIANTS]
+    with contextlib.closing(RunWriter(new_run(tmp_path, "cuda", **facts))) as writer:
+        for op, name, outcome in tested:
+            case = Case(op, (2,), invariant=name)
+            writer.append(Record.of("accuracy", "mine", case, "measured", outcome))
+        writer.finish()
+    (section,) = invariants_section(*vendor_sides(tmp_path, []), [])
+    grid = grid_of(section.table)
+    assert grid.columns[2:] == list(map(title_of_invariant, INVARIANTS))
+    assert [row.cells[-1].css_class for row in grid.rows] == ["bad", ""]
