@@ -24,8 +24,8 @@ DTYPES = "_dtypes"
 GREEN = "good"
 AMBER = "doubtful"
 RED = "bad"
-# In these columns the value decides the colour. A verdict compares a case with earlier runs.
-_COLOURS_BY_VALUE = {
+# In these columns the value decides the colour, unless the table has their `colour_column`.
+COLOURS_BY_VALUE = {
     "status": {"pass": GREEN, "fault": RED},
     "verdict": {"faster": GREEN, "fixed": GREEN}
     | dict.fromkeys(("slower", "more memory", "newly failing"), RED),
@@ -87,11 +87,9 @@ class Grid(NamedTuple):
 
 def _colour(row: Mapping[str, Any], column: str) -> str:
     """Return the CSS class that colours a cell, or "" for none."""
-    if column not in _COLOURS_BY_VALUE:
+    if colour_column(column) in row or column not in COLOURS_BY_VALUE:
         return row.get(colour_column(column), "")
-    colour = _COLOURS_BY_VALUE[column].get(row[column], "")
-    # A failure with an empty link is no longer current, so it is not shown in red.
-    return "" if colour == RED and row.get(link_column(column)) == "" else colour
+    return COLOURS_BY_VALUE[column].get(row[column], "")
 
 
 def _exact(value: Any) -> str:

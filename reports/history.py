@@ -16,7 +16,7 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from .grid import link_column
+from .grid import COLOURS_BY_VALUE, RED, colour_column, link_column
 from .hover import plot_image
 from .kernels import without_empty_columns
 from .page import Section
@@ -110,7 +110,10 @@ def _steps_table(review: Review, steps: pd.DataFrame) -> pd.DataFrame:
     links = [
         review.anchor_of_first(*key) for key in zip(steps["verdict"], steps["op"], strict=True)
     ]
-    return table.assign(**{link_column("verdict"): links})[::-1]
+    # A regression with no link has ended since, so it is not shown in red.
+    usual = (COLOURS_BY_VALUE["verdict"].get(verdict, "") for verdict in steps["verdict"])
+    colours = [c if link or c != RED else "" for c, link in zip(usual, links, strict=True)]
+    return table.assign(**{link_column("verdict"): links, colour_column("verdict"): colours})[::-1]
 
 
 def _step_labels(steps: pd.DataFrame) -> dict[str, str]:

@@ -8,6 +8,7 @@ from harness.model.case import Case
 from harness.model.faults import Flag, Kind, Outcome, Status, failed
 from harness.model.header import Version
 from harness.model.record import Record
+from harness.runs.regression.reviews import reviews_in
 from harness.runs.results.invariants import INVARIANTS
 from harness.runs.results.sides import vendor_sides
 from harness.store.folder import RunWriter, new_run
@@ -46,3 +47,11 @@ def test_the_invariants_come_in_the_terminals_order_and_a_fault_is_red(tmp_path)
     grid = grid_of(section.table)
     assert grid.columns[2:] == list(map(title_of_invariant, INVARIANTS))
     assert [row.cells[-1].css_class for row in grid.rows] == ["bad", ""]
+
+
+def test_a_regression_is_red_though_it_links_to_nothing(tmp_path):
+    for day, extra_bytes in enumerate((0, 10**8)):
+        store_night(tmp_path, day, more={"extra_bytes": extra_bytes})
+    (review,) = reviews_in(tmp_path, [])
+    cell = grid_of(review.changes({})).rows[0].cells[0]
+    assert (cell.text, cell.css_class) == ("more memory", "bad")
