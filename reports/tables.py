@@ -202,6 +202,11 @@ class Side:
         return list(dict.fromkeys(note for source in self.sources for note in source.notes))
 
 
+def has_flag(rows: pd.DataFrame, flag: str) -> pd.Series:
+    """Return whether each row has this flag. The column `flags` has spaces between them."""
+    return rows["flags"].map(lambda flags: flag in flags.split()).astype(bool)
+
+
 def detailed_statuses(rows: pd.DataFrame) -> pd.Series:
     """Return each row's status, with `both_raise` or `empty` for a pass that compared no values.
 
@@ -210,7 +215,7 @@ def detailed_statuses(rows: pd.DataFrame) -> pd.Series:
     """
     statuses = rows["status"]
     for flag in ("both_raise", "empty"):
-        statuses = statuses.mask((statuses == "pass") & (rows["flags"] == flag), flag)
+        statuses = statuses.mask((statuses == "pass") & has_flag(rows, flag), flag)
     return statuses
 
 

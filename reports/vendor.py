@@ -156,7 +156,7 @@ def accuracy_sections(
         f"{status.replace('_', ' ')}: {count}" + (f" x {reason}" if reason else "")
         for (status, reason), count in unjudged.items()
     ]
-    no_worse = rows[rows["flags"] == "no_worse_than_reference"]
+    no_worse = rows[tables.has_flag(rows, "no_worse_than_reference")]
     for (impl, op), count in no_worse.groupby(["impl", "op"]).size().items():
         lines.append(f"{op} of {impl} passes {count} case(s) as no worse than its reference.")
     for (impl, op), dispatches in rows.groupby(["impl", "op"])["dispatches"]:

@@ -1,6 +1,7 @@
 """What the report's files show, and what writing them leaves alone."""
 
 import contextlib
+from pathlib import Path
 
 from nights import store_night
 
@@ -55,3 +56,13 @@ def test_a_regression_is_red_though_it_links_to_nothing(tmp_path):
     (review,) = reviews_in(tmp_path, [])
     cell = grid_of(review.changes({})).rows[0].cells[0]
     assert (cell.text, cell.css_class) == ("more memory", "bad")
+
+
+def test_a_flag_counts_beside_another(project):
+    facts = {"evidence": "measured", "implementations": {"mine": Version()}}
+    outcome = Outcome(Status.PASS, flags=(Flag.NO_WORSE, Flag.OTHER_ROUNDING))
+    with contextlib.closing(RunWriter(new_run(Path("results"), "cuda", **facts))) as writer:
+        writer.append(Record.of("accuracy", "mine", Case("prod", (2,)), "measured", outcome))
+        writer.finish()
+    page = Path(project.json("report")["report"]).read_text()
+    assert "prod of mine passes 1 case(s) as no worse than its reference" in page
