@@ -25,11 +25,13 @@ def arithmetic_figures(
     """Return a timing's TFLOP/s and its share of the roofline.
 
     The share is the least time that the bytes or the matrix products need, over the measured time.
-    It is left out if aten cannot multiply matrices of that dtype here. `figures` has the measured
-    `time_us` and `bytes_moved`, and `tolerance` says whether the user allows TF32.
+    It is left out if either rate could not be measured here. `figures` has the measured `time_us`
+    and `bytes_moved`, and `tolerance` says whether the user allows TF32.
     """
-    least_us = figures["bytes_moved"] / bandwidth_of(gpu).copy_gbps / 1e3
     tflops = arithmetic.flops / figures["time_us"] / 1e6
+    if not (copy_gbps := bandwidth_of(gpu).copy_gbps):  # every sample of the copy was dropped
+        return {"tflops": tflops}
+    least_us = figures["bytes_moved"] / copy_gbps / 1e3
     if arithmetic.product_flops:
         peak = peak_tflops(gpu, arithmetic.product_dtype, TF32 in tolerance.precision)
         if peak is None:
