@@ -64,7 +64,7 @@ def cell_text(column: str, value: Any) -> str:
         return f"{value:.0%}"
     if any(word in column for word in ("speedup", "ratio", "factor")):
         return f"{value:,.2f}x"
-    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.3g}"
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
 def title_of(column: str) -> str:

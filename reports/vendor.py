@@ -100,7 +100,7 @@ def _error_plot(side: Side) -> Plot:
     rows = rows.assign(elements=sizes, error_over_bound=rows["error_ratio"])
     rows = rows[(rows["elements"] > 0) & rows["dtype"].str.contains("float")]
     points = _plot_points(rows, "elements", "error_over_bound", aten=rows["aten_error_ratio"])
-    labels = ("elements", "error / bound (0 and inf drawn at the ends)")
+    labels = ("product of the case's sizes", "error / bound (0 and inf drawn at the ends)")
     title = "Error against the bound: above the line is wrong"
     return Plot(
         "error_plot", title, points, "elements", "error_over_bound", *labels, 1.0, clipped=True
