@@ -48,7 +48,7 @@ class Tally:
         unchecked_input_classes: Those of the unchecked cases that this machine could have run.
         other_status: The status of the first case that is in none of the counts.
         links: The HTML ids of the findings or rows that explain the failures.
-        doubts: Why the passes prove little.
+        doubts: Why the passes prove little. They make the cell amber, and change no exit status.
     """
 
     impl: str

@@ -52,8 +52,8 @@ def bisected_to(row: Mapping[str, Any]) -> str:
 
 def _commit_of(row: Mapping[str, Any]) -> str:
     """Return the bisected commit as "1a2b3c4 (its subject)", or "" if there is none."""
-    commit, title = row["bisected_commit"], row["bisected_subject"]
-    return f"{commit} ({title})" if commit else ""
+    commit, subject = row["bisected_commit"], row["bisected_subject"]
+    return f"{commit} ({subject})" if commit else ""
 
 
 def _first_three(names: Sequence[str]) -> str:

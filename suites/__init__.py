@@ -1,1 +1,1 @@
-"""The pytest face of the harness: `pytest suites`."""
+"""The harness's checks and benchmarks as pytest tests: `pytest suites`."""

@@ -163,6 +163,7 @@ class Engine(contextlib.ExitStack):
             pytest.skip(f"{Status.NOT_CHECKED}: {impl} passes no plain case of {op}")
         self.started = True
         # If the other tests are deselected, the plain cases are the only values that are compared.
+        # This test then stores them, and answers for their faults.
         stored = {record.case_id for record in job.journal.records if record.impl == impl}
         if not any(case.id in stored for case in cases):
             judged = [*outcomes.items(), *judged]

@@ -1,4 +1,4 @@
-"""Each op's invariants: determinism, isolation, CUDA graphs, training and large sizes."""
+"""Each op's invariants, such as determinism. docs/reference/invariants.md lists them."""
 
 from .engine import Engine, SuiteCase
 

@@ -141,7 +141,10 @@ def _judge_and_time(
     vote: RoundVote | None,
     kept: dict[str, TimedCalls] | None,
 ) -> dict[str, Timing]:
-    """Return a verdict for every function, with figures for those that pass."""
+    """Return a verdict for every function, with figures for those that pass.
+
+    A case is not timed if an input is empty, or if the reference raises an exception on it.
+    """
     functions_under_test = {
         name: dataclasses.replace(f, shared=prepared) for name, f in functions_under_test.items()
     }
@@ -184,7 +187,7 @@ def _time_together(
         name: timed_function_of(prepared, under_test.function, sets)
         for name, under_test in functions_under_test.items()
     }
-    # An op with no input is compared with a copy of as many bytes as it writes.
+    # The copy is of the largest input or, for an op with no input, of as many bytes as it writes.
     blank = functools.partial(
         torch.zeros, prepared.bytes_moved, dtype=torch.uint8, device=adapter.device
     )
@@ -211,8 +214,8 @@ def _time_together(
         common_figures["copy_gbps"] = 2 * copied[0].nbytes / copy_us / 1e3
     if arithmetic := prepared.spec.arithmetic(prepared):
         common_figures["flops"] = arithmetic.flops
-    for baseline in (reference, copy):
-        baseline.results.clear()
+    for control in (reference, copy):  # free their results' memory
+        control.results.clear()
     timings = {}
     for name, under_test in functions_under_test.items():
         if not timed[name].samples:

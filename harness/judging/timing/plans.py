@@ -3,7 +3,7 @@
 A config is one entry of the device's tuning table: tile sizes, warps and so on, as in a
 `triton.Config`. Names that are shared with `tuning`, the module `ops.tuning`, call it a tile. A
 plan is what a config launches for one case. `tuning.TileTrial(i)` makes calls use candidate `i`,
-and collects every candidate's plan.
+and collects every candidate's plan. The *finalists* are the current config and its closest rivals.
 """
 
 import contextlib

@@ -25,7 +25,7 @@ class NightlyAttempt(msgspec.Struct, frozen=True):
     vendor: str = ""
     devices: tuple[str, ...] = ()  # of this host's last night that ended
     error: str = ""
-    ended: bool = False
+    ended: bool = False  # it ran to its end, whatever its verdict
 
     def __str__(self) -> str:
         state = f"failed: {self.error}" if self.error else "has not finished"

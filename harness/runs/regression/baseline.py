@@ -62,7 +62,7 @@ class Baseline:
 
     def __init__(self, record: Record, machine: Machine, slowdown: float = 0.0) -> None:
         """Start from `record`, which is taken to be too slow by the log factor `slowdown`."""
-        self._last = math.log(time_us(record)) - machine.level
+        self._last = math.log(time_us(record)) - machine.level  # the latest night's time
         # Each sample is a time and its standard error.
         self._samples = [(self._last - slowdown, standard_error(record))]
         times = {role: time - machine.level for role, time in _control_times(record).items()}

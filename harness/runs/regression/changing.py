@@ -11,7 +11,7 @@ _FIRST_CALL_FACTOR = 3.0
 _FIRST_CALL_MARGIN_US = 500_000.0
 
 
-def has_figures(record: Record) -> bool:
+def has_changing_shape_times(record: Record) -> bool:
     """Return whether the record holds the timings of calls that each had a new shape."""
     return record.builds is not None and (record.aten_changing_host_us or 0) > 0
 

@@ -29,7 +29,7 @@ Pair = tuple[LaunchedKernel | None, LaunchedKernel | None]  # before and now
 class _Facts(NamedTuple):
     """Some differences in words, with the microseconds that were added along with them."""
 
-    added_us: float  # the time that came with them
+    added_us: float
     texts: list[str]
 
 

@@ -48,7 +48,7 @@ class CaseTrack:
         self.fault_classes: set[FaultClass] | None = None
         self._machine = machine
         self._before_failure: Night | None = None  # the last night before its present failure
-        self._last_tolerated: Night | None = None  # its last night, if it failed and did not gate
+        self._last_tolerated: Night | None = None  # its last night, if its fault did not gate
         self._last_good: Night | None = None  # it passed, with no slowdown or grown error
         self._open_since: dict[CaseVerdict, Night] = {}  # for each verdict that still holds
         self._error_baseline: Record | None = None
@@ -130,7 +130,9 @@ class CaseTrack:
                 result = self._new_shapes_slowdown
         if accepted and result.verdict in ACCEPTABLE:
             self._restart(record, night)
-            self._new_shapes_baseline = record if changing.has_figures(record) else None
+            self._new_shapes_baseline = (
+                record if changing.has_changing_shape_times(record) else None
+            )
             self._new_shapes_slowdown = None
             self._memory.restart(record, night)
             reason = f"{result.verdict}, and accepted"
@@ -185,7 +187,7 @@ class CaseTrack:
 
     def _update_changing_shapes(self, record: Record, night: Night) -> None:
         """Open or close a slowdown on changing shapes. A record without such times does neither."""
-        if not changing.has_figures(record):
+        if not changing.has_changing_shape_times(record):
             return
         self._new_shapes_baseline = self._new_shapes_baseline or record
         if reason := changing.describe_slowdown(self._new_shapes_baseline, record):

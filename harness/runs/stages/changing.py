@@ -43,8 +43,10 @@ def time_changing(
         if not todo:
             continue
         # The first pass fills the compile cache, and the second has the GPU to itself.
-        for timing in (False, True):
-            with job.executor.pool([name], min(job.executor.jobs, len(todo)), timing) as pool:
+        for is_timed_pass in (False, True):
+            with job.executor.pool(
+                [name], min(job.executor.jobs, len(todo)), is_timed_pass
+            ) as pool:
                 for first_case, measured in pool.each(functools.partial(ask, name), todo):
                     timings[name, first_case] = measured
                     step()
