@@ -100,7 +100,7 @@ def _error_plot(side: Side) -> Plot:
     rows = rows.assign(elements=sizes, error_over_bound=rows["error_ratio"])
     rows = rows[(rows["elements"] > 0) & rows["dtype"].str.contains("float")]
     points = _plot_points(rows, "elements", "error_over_bound", aten=rows["aten_error_ratio"])
-    labels = ("elements", "error / bound (0 and inf drawn at the ends)")
+    labels = ("product of the case's sizes", "error / bound (0 and inf drawn at the ends)")
     title = "Error against the bound: above the line is wrong"
     return Plot(
         "error_plot", title, points, "elements", "error_over_bound", *labels, 1.0, clipped=True
@@ -156,7 +156,7 @@ def accuracy_sections(
         f"{status.replace('_', ' ')}: {count}" + (f" x {reason}" if reason else "")
         for (status, reason), count in unjudged.items()
     ]
-    no_worse = rows[rows["flags"] == "no_worse_than_reference"]
+    no_worse = rows[tables.has_flag(rows, "no_worse_than_reference")]
     for (impl, op), count in no_worse.groupby(["impl", "op"]).size().items():
         lines.append(f"{op} of {impl} passes {count} case(s) as no worse than its reference.")
     for (impl, op), dispatches in rows.groupby(["impl", "op"])["dispatches"]:

@@ -141,7 +141,10 @@ def _judge_and_time(
     vote: RoundVote | None,
     kept: dict[str, TimedCalls] | None,
 ) -> dict[str, Timing]:
-    """Return a verdict for every function, with figures for those that pass."""
+    """Return a verdict for every function, with figures for those that pass.
+
+    A case is not timed if an input is empty, or if the reference raises an exception on it.
+    """
     functions_under_test = {
         name: dataclasses.replace(f, shared=prepared) for name, f in functions_under_test.items()
     }
@@ -184,7 +187,7 @@ def _time_together(
         name: timed_function_of(prepared, under_test.function, sets)
         for name, under_test in functions_under_test.items()
     }
-    # An op with no input is compared with a copy of as many bytes as it writes.
+    # The copy is of the largest input or, for an op with no input, of as many bytes as it writes.
     blank = functools.partial(
         torch.zeros, prepared.bytes_moved, dtype=torch.uint8, device=adapter.device
     )
@@ -211,8 +214,8 @@ def _time_together(
         common_figures["copy_gbps"] = 2 * copied[0].nbytes / copy_us / 1e3
     if arithmetic := prepared.spec.arithmetic(prepared):
         common_figures["flops"] = arithmetic.flops
-    for baseline in (reference, copy):
-        baseline.results.clear()
+    for control in (reference, copy):  # free their results' memory
+        control.results.clear()
     timings = {}
     for name, under_test in functions_under_test.items():
         if not timed[name].samples:
@@ -302,13 +305,11 @@ def _judge_after(
             returned = timed.call(0)
         return unguarded_faults(under_test, variant, [variant.results(returned, tensors)])
 
-    # An input that is changed in place has since been changed by other calls, so call afresh.
-    changes = prepared.contract.effects.changes
-    wrong = (
-        faults_on(prepared)
-        if changes
-        else unguarded_faults(under_test, prepared, [prepared.results(last, tensors)])
-    )
+    if prepared.contract.effects.changes or under_test.tolerance.overwrites:
+        # Earlier calls have changed the inputs of the last one, so restore them and call again.
+        wrong = faults_on(prepared)
+    else:
+        wrong = unguarded_faults(under_test, prepared, [prepared.results(last, tensors)])
     is_random = isinstance(prepared.oracle(under_test.tolerance), RandomOracle)
     if (
         wrong
