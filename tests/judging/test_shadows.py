@@ -269,3 +269,48 @@ def test_an_unsorted_result_in_another_order_is_not_a_rounding_bias(dtype):
 
     spec = Op("largest", reference, {"x": "M N"}, dtypes=[dtype])
     assert verdict(spec, ascending, dtype, M=64, N=256).status == "pass"
+
+
+@torch.library.custom_op("shadow_tests::step", mutates_args=["a", "b"])
+def custom_step(a: torch.Tensor, b: torch.Tensor, gradient: torch.Tensor) -> None:
+    a.add_(gradient, alpha=-0.1)
+    b.add_(gradient, alpha=-0.1)
+
+
+def foreach_step(a, b, gradient):
+    torch._foreach_add_([a, b], [gradient] * 2, alpha=-0.1)
+
+
+def step_into_views(a, b, gradient):
+    a.add_(gradient, alpha=-0.1)
+    for rows in (slice(1), slice(1, None)):
+        torch.addcmul(b[rows], gradient[rows], torch.tensor(1.0), value=-0.1, out=b[rows])
+
+
+def step_through_a_view(a, b, gradient):
+    a.add_(gradient, alpha=-0.1)
+    change = torch.zeros_like(b)
+    torch.asinh(gradient.sinh().flatten(), out=change.view(-1))
+    b.add_(change, alpha=-0.1)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        foreach_step,
+        lambda a, b, gradient: custom_step(a, b, gradient),
+        step_into_views,
+        step_through_a_view,
+    ],
+)
+def test_every_tensor_that_a_step_writes_is_held_to_its_rounding(step):
+    def stepping_b_by(rate):
+        def function(a, b, gradient):
+            a.copy_(a.double() - 0.1 * gradient.double())
+            b.copy_(b.double() - rate * gradient.double())
+
+        return function
+
+    spec = Op("step", step, dict.fromkeys(["a", "b", "gradient"], "M N"), dtypes=["float32"])
+    assert verdict(spec, stepping_b_by(0.1), M=8, N=33).status == "pass"
+    assert verdict(spec, stepping_b_by(0.101), M=8, N=33).fault("wrong_value")

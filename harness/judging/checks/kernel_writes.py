@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from ...inputs.bits import exact_copy, same_bits
+from ..oracles.trace import written_arguments
 
 # Host code prepares a kernel's output with these, besides `empty`, `zeros` and `ones`.
 _INITIALISERS = {"clone", "_to_copy", "copy_", "zero_", "fill_", "full", "full_like", "new_full"}
@@ -40,14 +40,8 @@ def _storage_id(tensor: torch.Tensor) -> int:
 def written_tensors(
     func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Iterator[torch.Tensor]:
-    """Yield the arguments that an aten op writes, such as `out` or the `self` of `add_`."""
-    # `record_stream` is declared as a write, but changes no element.
-    if not func._schema.is_mutable or func is torch.ops.aten.record_stream.default:
-        return
-    for index, parameter in enumerate(func._schema.arguments):
-        if parameter.alias_info and parameter.alias_info.is_write:
-            value = args[index] if index < len(args) else kwargs.get(parameter.name)
-            yield from filter(_has_storage, tree_leaves(value))
+    """Return the plain tensors that an op writes, such as `out` or the `self` of `add_`."""
+    return filter(_has_storage, written_arguments(func, args, kwargs))
 
 
 class KernelWrites:

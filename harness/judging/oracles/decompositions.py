@@ -99,6 +99,8 @@ def decomposition_of(op: Any) -> Callable[..., Any] | None:
         return decomposition_table[op]
     # A decomposition may call a composite op such as `to`, which would be mistaken for a view.
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if op.name().startswith("aten::_foreach_"):  # this kernel calls an op for each tensor
+        composite = torch._C.DispatchKey.CompositeExplicitAutograd
     if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
         return functools.partial(op._op_dk, composite)  # the C++ kernel, not a Python override
     return None

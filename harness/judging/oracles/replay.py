@@ -19,7 +19,7 @@ from ...model.faults import HALF_ACCUMULATOR, Obstacle, not_checked
 from . import formulas, steps, sums, ties, unspecified
 from .noise import Noise, Rounding, finite
 from .steps import StepKind, TraceAnalysis, is_float
-from .trace import Step, Trace
+from .trace import Step, Trace, all_outputs, written_arguments
 
 # A few shadows reach about twice the RMS error, while the bound allows six times. Where an error
 # either flips a result or does nothing, the operand's error is multiplied by this factor to match.
@@ -44,11 +44,14 @@ def _double_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else dtype
 
 
-def _results_in_float64(result: Any) -> list[Any]:
-    """Return an op's results as a flat list, with floating-point tensors in double precision."""
-    if isinstance(result, torch.Tensor) and result.dtype == torch.float64:
+def _outputs_in_float64(step: Step, args: Any, kwargs: Any, result: Any) -> list[Any]:
+    """Return a value for each of `step.outputs`, with floating-point tensors in float64."""
+    if len(step.outputs) == 1 and torch.is_tensor(result) and result.dtype == torch.float64:
         return [result]
-    leaves = tree_leaves(result)
+    return _in_float64(all_outputs(step.op, args, kwargs, result))
+
+
+def _in_float64(leaves: list[Any]) -> list[Any]:
     return [x.to(_double_dtype(x.dtype)) if torch.is_tensor(x) else x for x in leaves]
 
 
@@ -178,7 +181,7 @@ class Replayer:
         """
         analysis, dtype = self.analysis, self.trace.tensors[tensor_id].dtype
         kind, inexact = analysis.kinds[step], tensor_id in analysis.inexact_operands[step]
-        is_written = step.in_place and tensor_id == step.operands[0]
+        is_written = tensor_id in step.written
         if not x.is_floating_point() or not x.numel() or (is_written and step.name == "copy"):
             return x
         if kind in (StepKind.DISCRETE, StepKind.JUMP) and inexact:
@@ -272,7 +275,7 @@ class Replayer:
                 source = args[1] if step.name == "copy" else args[0]
                 if isinstance(source, torch.Tensor) and source.is_floating_point():
                     unspecified.vary_undefined_casts(source, result, noise)
-            return _results_in_float64(result)
+            return _outputs_in_float64(step, args, kwargs, result)
         except torch.OutOfMemoryError:
             raise
         except _OP_ERRORS as error:
@@ -283,6 +286,7 @@ class Replayer:
     def _call_in_recorded_dtypes(self, step: Step, args: Any, kwargs: Any) -> list[Any]:
         """Run a step in the dtypes that it was recorded in, and return its results widened."""
         dtypes = (self.trace.tensors[tensor_id].dtype for tensor_id in step.operands)
+        targets = written_arguments(step.op, args, kwargs)
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(next(dtypes)), (args, kwargs))
         args = [
             recorded if isinstance(recorded, torch.dtype) else arg
@@ -290,9 +294,14 @@ class Replayer:
         ]
         kwargs |= {name: x for name, x in step.kwargs.items() if isinstance(x, torch.dtype)}
         try:
-            return _results_in_float64(step.op(*args, **kwargs))
+            outputs = all_outputs(step.op, args, kwargs, step.op(*args, **kwargs))
         except _OP_ERRORS as error:
             raise _cannot_replay(step, error) from error
+        # The op has written copies, so their values go back into the tensors of the replay.
+        for target, copy in zip(targets, written_arguments(step.op, args, kwargs), strict=True):
+            target.resize_(copy.shape).copy_(copy)
+            outputs = [target if x is copy else x for x in outputs]
+        return _in_float64(outputs)
 
     def _call_clip(self, step: Step, args: Any, kwargs: Any, noise: Noise | None) -> list[Any]:
         """Call an op such as relu, and allow for an operand's error that crosses the threshold.
@@ -307,6 +316,7 @@ class Replayer:
             return [result]
         exact_operand, exact_result = self._exact_clips[step]
         operand.add_(finite(operand - exact_operand), alpha=_AMPLIFICATION - 1)
+        kwargs = tree_map_only(torch.Tensor, torch.clone, kwargs)  # `out` holds the result
         (amplified,) = self._call_op(step, (operand, *args[1:]), kwargs, noise)
         error = finite(amplified - exact_result) * (result == exact_result) / _AMPLIFICATION
         return [result.add_(error)]
@@ -319,7 +329,7 @@ class Replayer:
                 f"the shape of the reference's {step.name} depends on its rounding",
                 Obstacle.NO_SINGLE_ANSWER,
             )
-        if result.stride() == info.strides or step.op.is_view or step.in_place or 0 in info.strides:
+        if result.stride() == info.strides or step.op.is_view or step.written or 0 in info.strides:
             return result
         return result.new_empty_strided(info.shape, info.strides).copy_(result)
 

@@ -27,7 +27,9 @@ def _run_on(
     change: Callable[[torch.Tensor], torch.Tensor], step: Step, args: Any, kwargs: Any
 ) -> list[Any]:
     """Return the step's results after `change` is applied to its floating-point operands."""
-    args = tree_map_only(torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, args)
+    args, kwargs = tree_map_only(
+        torch.Tensor, lambda x: change(x) if x.is_floating_point() else x, (args, kwargs)
+    )
     return tree_leaves(step.op(*args, **kwargs))
 
 

@@ -6,7 +6,7 @@ refer to tensors by id.
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,26 @@ def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
     return convert(value)
 
 
+def written_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the arguments that an op writes, such as `out` or the `self` of `add_`, flattened."""
+    # `record_stream` is declared as a write, but changes no element.
+    if not op._schema.is_mutable or op is torch.ops.aten.record_stream.default:
+        return []
+    written = [
+        args[index] if index < len(args) else kwargs.get(parameter.name)
+        for index, parameter in enumerate(op._schema.arguments)
+        if parameter.alias_info and parameter.alias_info.is_write
+    ]
+    return [leaf for leaf in tree_leaves(written) if leaf is not None]
+
+
+def all_outputs(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> list[Any]:
+    """Return the leaves of an op's `result`, and then each other tensor that the op has written."""
+    returned = tree_leaves(result) if op._schema.returns else []
+    written = written_arguments(op, args, kwargs)
+    return returned + [x for x in written if not any(x is leaf for leaf in returned)]
+
+
 @dataclass(eq=False)
 class Step:
     """One call of an aten op.
@@ -51,7 +71,7 @@ class Step:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    outputs: list[int | None]  # the id of each result, or None for one that is not a tensor
+    outputs: list[int | None]  # the id of each of `all_outputs`, or None if it is not a tensor
     last_uses: list[int] = field(default_factory=list)  # ids that no later step needs
     picked: torch.Tensor | None = None  # the indices that a `topk` or a `sort` gave
 
@@ -76,6 +96,11 @@ class Step:
     @functools.cached_property
     def in_place(self) -> bool:
         return self.op.overloadpacket.__name__.endswith("_") and self.op._schema.is_mutable
+
+    @functools.cached_property
+    def written(self) -> set[int]:
+        """The ids of the operands that the op writes."""
+        return {ref.tensor_id for ref in written_arguments(self.op, self.args, self.kwargs)}
 
     @functools.cached_property
     def is_random(self) -> bool:
@@ -224,7 +249,8 @@ class _TraceRecorder(QuietMode):
             return result  # a view that changes nothing, as `detach` gives, needs no step
         if func is torch.ops.aten._local_scalar_dense.default:
             self.item_ids[result] = step_args[0].tensor_id
-        outputs = [self.add(x) if torch.is_tensor(x) else None for x in tree_leaves(result)]
+        leaves = all_outputs(func, args, kwargs, result)
+        outputs = [self.add(x) if torch.is_tensor(x) else None for x in leaves]
         step = Step(func, step_args, step_kwargs, outputs)
         if func._schema.is_mutable or any(tensor_id is not None for tensor_id in outputs):
             self.trace.steps.append(step)
