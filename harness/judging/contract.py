@@ -3,6 +3,7 @@
 A result is known by its path in what the call returns, such as `result` or `result[1]`.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,9 +14,11 @@ from ..inputs.bits import same_bits
 from ..model.faults import CaseEndedError
 from ..model.foreign_messages import lacks_kernel
 from .oracles.bound import flatten
+from .oracles.trace import QuietMode, written_arguments
 
 # An implementation must raise the same one of these as the reference, but not the same subclass.
 _EXCEPTION_CLASSES = (IndexError, TypeError, ValueError, RuntimeError)
+_MAX_COMPARED_ELEMENTS = 2**22  # in an input on the CPU that is copied, to see whether it changes
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,18 @@ class Contract:
     may_raise: bool = False
 
 
+class _Writes(QuietMode):
+    """A mode that collects the tensors that ops write."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.tensors += written_arguments(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
 def observe(
     run: Callable[[Sequence[torch.Tensor]], Any], tensors: Sequence[Any]
 ) -> tuple[Any, Any]:
@@ -78,10 +93,13 @@ def observe(
     If the reference raises, the contract records the exception and the result is None.
     """
     versions = [tensor._version for tensor in tensors]
-    # Not every write moves the version: batch norm's running statistics do not.
-    before = [t.clone() if _may_be_statistics(t) else None for t in tensors]
+    # Not every write moves the version: `p.data.add_()` and batch norm's running statistics do not.
+    # So values are compared too. Meta tensors have none, and the ops are watched instead.
+    before = [t.clone() if _is_cheap_to_compare(t) else None for t in tensors]
+    writes = _Writes()
     try:
-        result = run(tensors)
+        with writes if any(t.is_meta for t in tensors) else contextlib.nullcontext():
+            result = run(tensors)
     except (torch.OutOfMemoryError, MemoryError, CaseEndedError):
         raise
     except Exception as error:
@@ -92,7 +110,9 @@ def observe(
     changes = tuple(
         index
         for index, (tensor, version, old) in enumerate(zip(tensors, versions, before, strict=True))
-        if tensor._version != version or not (old is None or same_bits(tensor, old))
+        if tensor._version != version
+        or not (old is None or same_bits(tensor, old))
+        or any(shares_storage(tensor, written) for written in writes.tensors)
     )
     result_types, others, returns, aliases = {}, {}, {}, {}
     for name, leaf in flatten(result).items():
@@ -110,9 +130,13 @@ def observe(
     return Contract(result_types, Effects(changes, returns, aliases), others), result
 
 
-def _may_be_statistics(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor could be batch norm's running statistics, and is cheap to copy."""
-    return tensor.dim() == 1 and (tensor.is_cpu or (not tensor.is_meta and len(tensor) <= 2**16))
+def _is_cheap_to_compare(tensor: torch.Tensor) -> bool:
+    """Return whether to copy an input. On a GPU, only what may be running statistics is copied."""
+    if tensor.is_meta or tensor.is_complex() or tensor.layout != torch.strided:
+        return False
+    if tensor.is_cpu:
+        return tensor.dim() == 1 or tensor.numel() <= _MAX_COMPARED_ELEMENTS
+    return tensor.dim() == 1 and len(tensor) <= 2**16
 
 
 def shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from harness import Op
 from harness.devices.vendors.adapters import adapter_for
 from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
+from harness.judging.contract import observe
 from harness.judging.oracles.bound import flatten
 from harness.judging.oracles.oracle import Tolerance
 from harness.model.settings import Settings
@@ -314,3 +315,17 @@ def test_every_tensor_that_a_step_writes_is_held_to_its_rounding(step):
     spec = Op("step", step, dict.fromkeys(["a", "b", "gradient"], "M N"), dtypes=["float32"])
     assert verdict(spec, stepping_b_by(0.1), M=8, N=33).status == "pass"
     assert verdict(spec, stepping_b_by(0.101), M=8, N=33).fault("wrong_value")
+
+
+def test_a_reference_may_change_an_input_through_data():
+    def sgd(p, gradient):
+        p.data.add_(gradient, alpha=-0.1)
+
+    def kernel(p, gradient):
+        p.sub_(0.1 * gradient)
+
+    spec = Op("sgd", sgd, {"p": "M N", "gradient": "M N"}, dtypes=["float32"])
+    assert verdict(spec, kernel, M=8, N=33).status == "pass"
+    assert verdict(spec, lambda p, gradient: None, M=8, N=33).fault("wrong_value")
+    large = [torch.empty(2**12, 2**12, device="meta") for _ in range(2)]
+    assert observe(lambda tensors: sgd(*tensors), large)[0].effects.changes == (0,)
