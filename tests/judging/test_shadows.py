@@ -329,3 +329,22 @@ def test_a_reference_may_change_an_input_through_data():
     assert verdict(spec, lambda p, gradient: None, M=8, N=33).fault("wrong_value")
     large = [torch.empty(2**12, 2**12, device="meta") for _ in range(2)]
     assert observe(lambda tensors: sgd(*tensors), large)[0].effects.changes == (0,)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda x, values, indices: (values / values.sum(-1, True)).half(),
+        lambda x, values, indices: x.gather(1, indices).softmax(-1),
+        lambda x, values, indices: (values * 2**10).long(),
+    ],
+)
+def test_what_follows_an_unsorted_topk_may_come_in_any_order(finish):
+    def router(x, is_sorted=False, largest=True):
+        values, indices = x.topk(x.shape[1] // 4, largest=largest, sorted=is_sorted)
+        return finish(x, values, indices), indices
+
+    spec = Op("router", lambda x: router(x), {"x": "M N"}, dtypes=["float32"])
+    assert verdict(spec, lambda x: router(x, True), M=8, N=33).status == "pass"
+    wrong = verdict(spec, lambda x: (router(x, True, False)[0], router(x)[1]), M=8, N=33)
+    assert wrong.fault("wrong_value")

@@ -99,15 +99,15 @@ def error_ratios(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
     values, allowed = expected.values, expected.allowed
     if expected.table is not None:
         return torch.where(_valid_indices(actual.long(), expected), 0.0, torch.inf).double()
-    if not (values.is_floating_point() or actual.is_floating_point()):
-        integers = bools_as_bytes(actual).long()
-        near = (allowed > 0) & ((integers.double() - values.double()).abs() <= allowed)
-        return torch.where((integers == values) | near, 0.0, torch.inf).double()
-    wide = actual.double()
+    are_integers = not (values.is_floating_point() or actual.is_floating_point())
+    wide = bools_as_bytes(actual).long() if are_integers else actual.double()
     if expected.unordered:
         wide = wide.sort(expected.dim).values
         values, order = values.sort(expected.dim)
         allowed = allowed.gather(expected.dim, order)
+    if are_integers:
+        near = (allowed > 0) & ((wide.double() - values.double()).abs() <= allowed)
+        return torch.where((wide == values) | near, 0.0, torch.inf).double()
     ratios = (wide - values).abs() / allowed
     if not ratios.numel() or not math.isfinite(ratios.max()):
         right = (wide == values) | (wide.isnan() & values.isnan()) | allowed.isinf()

@@ -234,9 +234,8 @@ class ShadowPiece(Piece):
         }
         if (selection := analysis.selections.get(tensor_id)) and statistics.exact.numel():
             fields |= self._index_fields(selection, count)
-        for step in self._candidates:
-            if step.outputs[0] == tensor_id and step.argument("sorted") is False:
-                fields |= {"unordered": True, "dim": step.argument("dim") % statistics.exact.dim()}
+        elif tensor_id in analysis.unordered:
+            fields |= {"unordered": True, "dim": analysis.unordered[tensor_id]}
         allowed = statistics.allowed(count, self._is_rounded(name)) * self._scale
         if (moved := (self._moved_by_ties or {}).get(name)) is not None and "table" not in fields:
             widest = _TIE_MARGIN * float(finite(moved).max()) if moved.numel() else 0.0

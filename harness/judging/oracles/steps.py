@@ -63,6 +63,8 @@ SELECTIONS = {*_FIRST_OF_TIES, "sort", "topk", "kthvalue", "median", "nanmedian"
 SCATTERS = {"scatter", "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "put"}
 ATOMIC_SUMS = {*SCATTERS, "index_add", "scatter_add"}  # on a GPU they add with atomics
 _RESHAPES = {"_to_copy", "clone", "alias", "detach", "view", "_unsafe_view", "squeeze", "unsqueeze"}
+# Each element of these ops' results comes from the element at the same place in an operand.
+_KEEP_PLACES = {*_RESHAPES, *SOFTMAXES, *CLIPS, "where", "masked_fill", "abs", "neg", "gather"}
 
 
 class StepKind(enum.Enum):
@@ -226,6 +228,29 @@ class TraceAnalysis:
             elif step.name in _RESHAPES and source in selections:
                 selections[indices] = selections[source]
         return selections
+
+    @functools.cached_property
+    def unordered(self) -> dict[int, int]:
+        """Maps each id whose elements may come in any order along a dim to that dim, from the end.
+
+        Those are the results of `topk(sorted=False)`, and what is computed from them element by
+        element, as a router's normalised weights are.
+        """
+        dims: dict[int, int] = {}
+        tensors = self.trace.tensors
+        for step in self.trace.steps:
+            outputs = [tensor_id for tensor_id in step.outputs if tensor_id is not None]
+            if step.name == "topk" and step.argument("sorted") is False:
+                if ndim := len(tensors[outputs[0]].shape):
+                    dims |= dict.fromkeys(outputs, step.argument("dim") % ndim - ndim)
+            elif step.name in _KEEP_PLACES or torch.Tag.pointwise in step.op.tags:
+                # The result of a gather is in the order of its indices.
+                operands = step.operands[1:] if step.name == "gather" else step.operands
+                for source in dims.keys() & operands:
+                    dim = dims[source]
+                    if tensors[outputs[0]].shape[dim:] == tensors[source].shape[dim:]:
+                        dims[outputs[0]] = dim
+        return dims
 
     def feeds_other_steps(self, selection: Step) -> bool:
         """Return whether any step does more with the selection's indices than reshape them."""
