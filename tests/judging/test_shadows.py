@@ -16,6 +16,7 @@ from harness.judging.checks.judge import judge
 from harness.judging.contract import observe
 from harness.judging.oracles.bound import flatten
 from harness.judging.oracles.oracle import Tolerance
+from harness.judging.oracles.two_sample import TwoSampleOracle
 from harness.model.settings import Settings
 from harness.runs.planning import selection
 
@@ -348,3 +349,20 @@ def test_what_follows_an_unsorted_topk_may_come_in_any_order(finish):
     assert verdict(spec, lambda x: router(x, True), M=8, N=33).status == "pass"
     wrong = verdict(spec, lambda x: (router(x, True, False)[0], router(x)[1]), M=8, N=33)
     assert wrong.fault("wrong_value")
+
+
+def test_a_kept_element_that_rounding_absorbs_is_not_read_as_dropped():
+    # x / 0.9 is just above half an ulp of 1, and rounds to that half, which the sum then loses.
+    x = torch.full((64,), 0.9 * 2.0**-8).bfloat16() + 2.0**-16
+    p = 1 - float(x[0]) / (2.0**-8 * 1.002)
+
+    def reference(tensors, factor=1.0):
+        x = tensors[0].detach().requires_grad_()
+        result = x * torch.empty_like(x).bernoulli_(1 - p) / (1 - p) + tensors[1]
+        (gradient,) = torch.autograd.grad(result, x, torch.full_like(x, factor))
+        return {"result": result.detach(), "gradient": gradient}
+
+    values = [torch.cat([x, torch.ones_like(x)]), torch.ones(128).bfloat16()]
+    oracle = TwoSampleOracle(reference, values, Tolerance(), False, [("gradient", 0)])
+    right, wrong = oracle.check([reference(values), reference(values, 1.1)])
+    assert not right.faults and wrong.faults

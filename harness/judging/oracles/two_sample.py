@@ -16,7 +16,7 @@ import torch
 
 from ...inputs.bits import holds
 from ...model.faults import NO_BACKWARD, Fault, Kind, Obstacle, not_checked
-from .bound import RESULT, as_tensor, error_ratios
+from .bound import RESULT, Expected, as_tensor, error_ratios
 from .fault_messages import result_fault
 from .oracle import RandomOracle, Results, Tally, Tolerance
 from .randomness import Sampler, SeededCalls, same_results
@@ -40,12 +40,22 @@ class _MaskedResult(NamedTuple):
     name: str
     low: torch.Tensor  # the values if every draw is low
     high: torch.Tensor  # the values if every draw is high
-    ambiguous: torch.Tensor  # where the result does not show what was drawn
+    ambiguous: torch.Tensor  # where no result can show what was drawn
+    bounds: Sequence[Expected]  # around `low` and around `high`
 
     def read_mask(self, results: Results) -> torch.Tensor:
         """Return where the draws behind `results` were high."""
         actual = as_tensor(results[self.name]).to(self.low.device).double()
         return (actual - self.high).abs() < (actual - self.low).abs()
+
+    def may_be_misread(self, results: Results) -> torch.Tensor:
+        """Return where either draw could have given `results`, as in `dropout(x) + y` for a tiny x.
+
+        Half of the bound is enough for that, and leaves more of the gradients to be judged.
+        """
+        actual = as_tensor(results[self.name]).to(self.low.device)
+        fits_low, fits_high = (error_ratios(actual, bound) <= 0.5 for bound in self.bounds)
+        return self.ambiguous | (fits_low & fits_high & actual.is_floating_point())
 
 
 class TwoSampleOracle(RandomOracle):
@@ -105,7 +115,7 @@ class TwoSampleOracle(RandomOracle):
             if all(ratios.max() <= 1 for ratios in errors):
                 dtype = trace.tensors[trace.results[name]].dtype
                 differ = (low.to(dtype).double() - high.to(dtype).double()).abs() > 0
-                return _MaskedResult(name, low, high, ~(differ & (low + high).isfinite()))
+                return _MaskedResult(name, low, high, ~(differ & (low + high).isfinite()), sides)
         return None
 
     def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
@@ -120,7 +130,7 @@ class TwoSampleOracle(RandomOracle):
     ) -> Tally:
         """Read the random mask from one call's results, and judge their values given that mask."""
         mask = masked.read_mask(results)
-        piece = self._given_masks(self._tolerance, mask, mask ^ masked.ambiguous)
+        piece = self._given_masks(self._tolerance, mask, mask ^ masked.may_be_misread(results))
         (tally,) = ValueOracle(lambda: None, keep=True, pieces=[piece]).check([results], poison)
         for kind, fault in tally.faults.items():
             if fault.result in self._gradients:
