@@ -366,3 +366,27 @@ def test_a_kept_element_that_rounding_absorbs_is_not_read_as_dropped():
     oracle = TwoSampleOracle(reference, values, Tolerance(), False, [("gradient", 0)])
     right, wrong = oracle.check([reference(values), reference(values, 1.1)])
     assert not right.faults and wrong.faults
+
+
+def noisy_square(x, rows_with_gradient=None):
+    rows = torch.arange(len(x))[:, None] < (rows_with_gradient or len(x))
+    return x.where(rows, x.detach()).relu().square() + torch.randn_like(x)
+
+
+def hard_gumbel(x):
+    return F.gumbel_softmax(x, hard=True)
+
+
+@pytest.mark.parametrize(
+    ("reference", "function", "status"),
+    [
+        (noisy_square, noisy_square, "pass"),
+        (noisy_square, lambda x: noisy_square(x, 6), "fault"),
+        (noisy_square, lambda x: noisy_square(x.detach()) + 0 * x, "fault"),
+        (hard_gumbel, hard_gumbel, "not_checked"),
+    ],
+)
+def test_the_gradient_of_a_random_op_is_judged_by_finite_differences(reference, function, status):
+    spec = Op("noisy", lambda x: reference(x), {"x": "M N"}, dtypes=["float32"])
+    case = spec.inputs.signatures[0].case("float32", {"M": 8, "N": 33}).replace(scenario="gradient")
+    assert judge(FunctionUnderTest(spec, function, adapter_for("cpu")), case).status == status

@@ -9,7 +9,7 @@ call. Its `poison` lists the bytes that filled the results' memory before the ca
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,6 +31,7 @@ _HIGHEST_DRAW = {"bernoulli": 1.0, "rand": 1 - 2.0**-30, "rand_like": 1 - 2.0**-
 _MAX_REFERENCE_ELEMENTS = 2**24  # in all calls of the reference together
 _FINITE_DIFFERENCE_STEP = 2.0**-7  # relative to the input's mean magnitude
 _GRADIENT_TOLERANCE = 0.05  # relative
+_SMOOTHNESS_TRIALS = 8  # the seeds from which the reference's own gradient is tested
 _BACKWARD_HINT = "the backward pass may use other draws than the forward pass"
 
 
@@ -83,7 +84,7 @@ class TwoSampleOracle(RandomOracle):
     ) -> None:
         self._values, self._tolerance, self._thorough = values, tolerance, thorough
         self._gradients, self._grad_outputs = dict(gradients), dict(grad_outputs)
-        self._check_seeding = check_seeding
+        self._reference, self._check_seeding = reference, check_seeding
         self._trace = record(reference, values)
         self._replayer = Replayer(self._trace)
         self._forward = [name for name in self._trace.results if name not in self._gradients]
@@ -230,27 +231,71 @@ class TwoSampleOracle(RandomOracle):
         if not same_results(first, calls.redraw_first(self._values)):
             reason = f"{NO_BACKWARD}: torch's seed does not decide the draws"
             raise not_checked(reason, Obstacle.NO_BACKWARD)
+        with torch.random.fork_rng(devices=[]):
+            typical = self._reference_from(0, self._values)
+            for name in self._gradients:
+                mismatch = self._mismatch(name, calls.results[0], calls.redraw_first, typical)
+                if mismatch:
+                    self._require_smooth_reference(name, typical)
+                    yield result_fault(name, Kind.WRONG_VALUE, *mismatch, _BACKWARD_HINT)
 
-        def loss(index: int, change: torch.Tensor) -> float:
-            """Return the sum of each result times its `grad_output`, with one input changed."""
+    def _reference_from(self, seed: int, values: Sequence[torch.Tensor]) -> Results:
+        """Run the reference on copies of `values`, with the draws that follow `seed`."""
+        torch.manual_seed(seed)
+        return self._reference([x.clone() for x in values])
+
+    def _require_smooth_reference(self, name: str, typical: Results) -> None:
+        """End the case as not checked if the reference's gradient fails the same test.
+
+        A straight-through estimator does, since its gradient is not its derivative.
+        """
+        for seed in range(_SMOOTHNESS_TRIALS):
+            run = functools.partial(self._reference_from, seed)
+            if self._mismatch(name, run(self._values), run, typical):
+                reason = f"{NO_BACKWARD}: the reference's own do not match finite differences"
+                raise not_checked(reason, Obstacle.NO_SINGLE_ANSWER)
+
+    def _mismatch(
+        self,
+        name: str,
+        results: Results,
+        rerun: Callable[[Sequence[torch.Tensor]], Results],
+        typical: Results,
+    ) -> tuple[str, str] | None:
+        """Describe a gradient and the finite difference that contradicts it, or return None.
+
+        The input is moved along the gradient. That cannot show an element that is wrongly 0, so
+        such elements are then moved along the reference's gradient.
+
+        Parameters:
+            name: The gradient among `results`.
+            results: Those of one call.
+            rerun: Repeats that call on other inputs, with the same draws.
+            typical: The results of one call of the reference.
+        """
+        index = self._gradients[name]
+        x = self._values[index]
+
+        def loss(change: torch.Tensor) -> float:
+            """Return the sum of each result times its `grad_output`, with the input changed."""
             values = list(self._values)
-            values[index] = values[index] + change
-            results = calls.redraw_first(values)
-            pairs = ((as_tensor(results[n]), values[i]) for n, i in self._grad_outputs.items())
-            return sum(float((x.double().cpu() * w.double().cpu()).sum()) for x, w in pairs)
+            values[index] = x + change
+            changed = rerun(values)
+            pairs = ((as_tensor(changed[n]), values[i]) for n, i in self._grad_outputs.items())
+            return sum(float((y.double().cpu() * w.double().cpu()).sum()) for y, w in pairs)
 
         # The finite differences may be this far off from rounding alone.
-        noise = 1e-5 * sum(float(result.norm()) for result in first.values())
-        for name, index in self._gradients.items():
-            x = self._values[index]
-            gradient = as_tensor(calls.results[0][name]).to(x.device)
-            if not gradient.any():
+        noise = 1e-5 * sum(float(as_tensor(results[n]).norm()) for n in self._grad_outputs)
+        gradient, usual = (as_tensor(side[name]).to(x.device) for side in (results, typical))
+        for along, where in ((gradient, gradient != 0), (usual, gradient == 0)):
+            if not (along * where).any():
                 continue
-            step = _FINITE_DIFFERENCE_STEP * x.abs().mean().clamp(min=0.01)
-            change = gradient * (step / gradient.abs().max())
+            step = _FINITE_DIFFERENCE_STEP * x.abs().mean().clamp(min=0.01) / along.abs().max()
+            change = along * where * step
             claimed = float((gradient.double() * change).sum())
-            measured = (loss(index, change) - loss(index, -change)) / 2
-            if abs(claimed - measured) > _GRADIENT_TOLERANCE * abs(claimed) + noise:
+            measured = (loss(change) - loss(-change)) / 2
+            size = float(along.double().square().sum() * step)  # of the whole derivative
+            if abs(claimed - measured) > _GRADIENT_TOLERANCE * size + noise:
                 actual = f"a directional derivative of {claimed:.4g}"
-                expected = f"{measured:.4g}, by finite differences under one seed"
-                yield result_fault(name, Kind.WRONG_VALUE, actual, expected, _BACKWARD_HINT)
+                return actual, f"{measured:.4g}, by finite differences under one seed"
+        return None
