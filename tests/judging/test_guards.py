@@ -6,6 +6,7 @@ import torch
 import harness
 from harness.devices.vendors.adapters import adapter_for
 from harness.judging.checks.calls import FunctionUnderTest
+from harness.judging.checks.guards import AllowingGrowth
 from harness.judging.checks.judge import judge
 from harness.model.faults import Kind, Status
 
@@ -55,3 +56,16 @@ def test_an_operator_that_only_reads_an_input_is_not_blamed_for_changing_it():
     case = spec.inputs.signatures[0].case()
     outcome = judge(FunctionUnderTest(spec, shifted, adapter_for("cpu")), case)
     assert outcome.fault(Kind.INPUT_CHANGED).where[0].source == "x.add_(1)"
+
+
+def test_a_workspace_from_a_guarded_call_may_be_enlarged_in_an_unguarded_one():
+    kept = []
+
+    def double(x):
+        if not kept:
+            kept.append(torch.empty_like(x))
+        return kept[0].resize_(x.shape).copy_(x) * 2
+
+    assert judged(double).status is Status.PASS
+    with AllowingGrowth():
+        assert torch.equal(double(torch.ones(999)), torch.full((999,), 2.0))

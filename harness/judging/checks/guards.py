@@ -157,7 +157,30 @@ def _run_allowing_growth(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-class Allocations(TorchDispatchMode):
+class AllowingGrowth(TorchDispatchMode):
+    """A mode in which a workspace that was kept from a guarded call can be enlarged.
+
+    A call with no guards needs it, unless a guarded call of the same size has come before.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the first call spends seconds importing Dynamo
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise `torch.compile` would run eager code, which would be judged
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        # Before torch 2.9, this does the job of `ignore_compile_internals`.
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run_allowing_growth(func, args, kwargs or {})
+
+
+class Allocations(AllowingGrowth):
     """A mode that guards and poisons each new tensor, and notes which aten ops do arithmetic.
 
     Parameters:
@@ -182,19 +205,6 @@ class Allocations(TorchDispatchMode):
         self._saw_stray_write = False  # beside a tensor that has since been released
         self.dispatches: set[str] = set()  # the names of the aten ops that did arithmetic
         self._additions_in_half = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # otherwise the first call spends seconds importing Dynamo
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # otherwise `torch.compile` would run eager code, which would be judged
-
-    @classmethod
-    def is_infra_mode(cls) -> bool:
-        # Before torch 2.9, this does the job of `ignore_compile_internals`.
-        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run an op. If it only allocates, as `empty` and `zeros` do, return a guarded tensor."""

@@ -11,6 +11,7 @@ from ...model.faults import Kind, Obstacle, Outcome, harness_work, outcome_of, s
 from ..oracles.oracle import Results
 from ..prepared_case import PreparedCase
 from .calls import FunctionUnderTest, attempt
+from .guards import AllowingGrowth
 from .values import unguarded_faults
 
 _CALLS_PER_STREAM = 6
@@ -36,7 +37,7 @@ def judge_streams(under_test: FunctionUnderTest, gpu: Gpu, prepared: PreparedCas
     """
     prepared_cases = [prepared, prepared.reseeded]
     inputs = [stream_case.tensors(gpu.device) for stream_case in prepared_cases]
-    with attempt(under_test):
+    with attempt(under_test), AllowingGrowth():
         default_stream_results = _call(
             under_test, prepared, [tensor.clone() for tensor in inputs[0]]
         )
@@ -60,11 +61,7 @@ def judge_streams(under_test: FunctionUnderTest, gpu: Gpu, prepared: PreparedCas
             for turn in range(_CALLS_PER_STREAM):
                 for index, stream in enumerate(streams):
                     with gpu.module.stream(stream):
-                        pairs = zip(
-                            zeroed_inputs[index][turn],
-                            inputs[index],
-                            strict=True,
-                        )
+                        pairs = zip(zeroed_inputs[index][turn], inputs[index], strict=True)
                         with harness_work("use side streams"):
                             tensors = [blank.copy_(values) for blank, values in pairs]
                         results[index].append(
@@ -89,7 +86,8 @@ def judge_other_device(under_test: FunctionUnderTest, gpu: Gpu, prepared: Prepar
             gpu.hold()
             for tensor, values in zip(tensors, inputs, strict=True):
                 tensor.copy_(values)
-        result = _call(under_test, prepared, tensors)
+        with AllowingGrowth():
+            result = _call(under_test, prepared, tensors)
         gpu.module.synchronize(other)
     hint = "the tensors are on a GPU that is not the current one"
     faults = unguarded_faults(under_test, prepared, [result])
