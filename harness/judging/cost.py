@@ -27,11 +27,14 @@ class Count:
 
 
 class _CausalShares(TorchFunctionMode):
-    """Records the share of attention's scores that a causal mask keeps, by (queries, keys)."""
+    """Records the share of attention's scores that a causal mask keeps.
+
+    The key is the shape of the scores: (batch times heads, queries, keys).
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.shares: dict[tuple[int, int], float] = {}
+        self.shares: dict[tuple[int, int, int], float] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run a torch function, and note the share that is kept if it is causal attention."""
@@ -41,7 +44,9 @@ class _CausalShares(TorchFunctionMode):
             is_causal = kwargs.get("is_causal") or args[5:6] == (True,)
             if is_causal and (diagonal := min(queries, keys)):
                 masked_scores = diagonal * keys - diagonal * (diagonal + 1) / 2
-                self.shares[queries, keys] = 1 - masked_scores / queries / keys
+                self.shares[args[0].shape[:-2].numel(), queries, keys] = (
+                    1 - masked_scores / queries / keys
+                )
         return func(*args, **kwargs)
 
 
@@ -62,8 +67,12 @@ class _FlopCounter(QuietMode):
         size = max((tensor.numel() for tensor in tensors), default=0)
         count.peak = max(count.peak, size)
         if formula := flop_registry.get(func.overloadpacket):
-            # A product with a (queries, keys) matrix, in either order, does only the causal share.
-            matrix_shapes = {shape for x in tensors for shape in (x.shape[-2:], x.shape[:-3:-1])}
+            # A product with attention's scores, transposed or not, does only the causal share.
+            matrix_shapes = {
+                (x.shape[:-2].numel(), *sizes)
+                for x in tensors
+                for sizes in (x.shape[-2:], x.shape[:-3:-1])
+            }
             shares = (s for shape, s in self._causal.shares.items() if shape in matrix_shapes)
             share = min(shares, default=1)
             count.product_flops += round(formula(*args, **kwargs, out_val=result) * share)
