@@ -204,7 +204,7 @@ class PreparedCase:
         effects = contract.effects
         if effects.aliases:
             # A result that is a view for only some layouts, as that of `reshape` is, may be a copy.
-            tensors = self.tensors(device, "stepped")
+            tensors = self.tensors(device, "stepped")  # with gaps between the elements
             strided, returned = observe(lambda t: self.bind(self.spec.reference, t)(), tensors)
             leaves = flatten(returned)
             views = {

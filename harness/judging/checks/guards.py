@@ -57,7 +57,7 @@ class Poison:
     fresh: int  # in new memory
 
 
-NAN = Poison(0xFF, 0xFF, 0x7B)
+NAN = Poison(0xFF, 0xFF, 0x7B)  # a float whose bytes are all 0xFF is NaN
 HUGE = Poison(0x76, 0x76, 0xF9)  # finite, since a maximum drops NaN
 
 

@@ -37,7 +37,7 @@ from .guards import NAN
 from .sampling import judge_sampling
 from .values import judge_values, unguarded_faults
 
-_BOTH_RAISE = Outcome(Status.PASS, flags=(Flag.BOTH_RAISE,))
+_BOTH_RAISE = Outcome(Status.PASS, flags=(Flag.BOTH_RAISE,))  # the function and its reference
 
 
 def judge(under_test: FunctionUnderTest, case: Case) -> Outcome:

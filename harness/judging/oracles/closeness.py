@@ -39,8 +39,8 @@ _CANCELLATION_IN_GRADIENT = 4.0  # times as much; a gradient is often a differen
 # most this many times as large as the gradient itself.
 _OTHER_GRADIENTS = 4.0
 _TYPICAL_RANGE = 16  # elements up to this many times the median count as typical
-_FEW_ELEMENTS = 16  # so few sums may all cancel by chance, and their RMS then says nothing
-_FEW_ROWS = 8  # so few rows may all share one rounded factor
+_FEW_ELEMENTS = 16  # fewer sums than this may all cancel by chance, so their RMS says nothing
+_FEW_ROWS = 8  # fewer rows than this may all share one rounded factor
 _FAR_TOO_LARGE = 4.0  # past this `imprecise_ratio`, a better estimate of the spread cannot help
 _FLOAT32_ROUNDOFF = 2.0**-24
 

@@ -19,7 +19,7 @@ from .randomness import ALPHA, Complaint, Sampler, SeededCalls, correlations, wo
 # probability by up to this much.
 RESOLUTION = 2.0**-20
 FULL_BITS = 22  # the random bits that a draw in float32 or float64 has at least
-PIECE = 2**24  # draws that are processed at once
+PIECE = 2**24  # the number of draws that are processed at once
 _WANTED_DRAWS = 2**16  # a small case is called repeatedly to approach this many
 _MAX_REPLAYED = 2**15  # a call with more draws is not repeated to test seeding, which is expensive
 _SINGLE_CALL = 2**28  # a call with this many draws is not repeated
@@ -241,7 +241,7 @@ def _judge_correlation(
     high = draws.reshape(-1).float() > median
     if unlikely(int(high.sum()), len(high), 0.498 - slack, 0.502 + slack):
         return None  # the distribution is wrong, and the tests below would take that for dependence
-    bias = 0.001 + 4 * slack**2  # the correlation that rounding alone may feign
+    bias = 0.001 + 4 * slack**2  # the correlation that rounding alone may cause
     # Neighbours, and one position in consecutive calls, are tested on all of the draws.
     for lag in (1, 2, 3, 4, draws.shape[1]):
         pairs = high[: len(high) // (2 * lag) * 2 * lag].view(-1, 2, lag)

@@ -1,7 +1,7 @@
 """The errors of aten ops whose usual formula rounds several times, so that errors may add up.
 
-A `Step` is one aten call of the reference, and `dtype` is the one in which a kernel is
-taken to compute. A unit roundoff is half of a dtype's `eps`.
+A `Step` is one aten call of the reference, and `dtype` is the one in which a kernel is taken to
+compute. A unit roundoff is half of a dtype's `eps`.
 """
 
 import math

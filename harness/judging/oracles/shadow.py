@@ -19,11 +19,7 @@ import torch
 
 from ...model.faults import HALF_ACCUMULATOR, TF32, Fault
 from . import steps, unspecified
-from .bound import (
-    Expected,
-    as_tensor,
-    bools_as_bytes,
-)
+from .bound import Expected, as_tensor, bools_as_bytes
 from .closeness import Leeway, is_scaled
 from .error_statistics import MIN_BIAS_LIMIT, ErrorStatistics, distances
 from .noise import Noise, finite
@@ -142,16 +138,11 @@ class ShadowPiece(Piece):
 
     def _break_ties_in_other_ways(self) -> None:
         """Find the elements that depend on how a tie is broken, and widen their bounds."""
-        trace, selections_with_any_tie_order = (
-            self._trace,
-            self._replayer.selections_with_any_tie_order,
-        )
+        trace, selections = self._trace, self._replayer.selections_with_any_tie_order
         if self._reference is None:
-            raise unspecified.tie_error(selections_with_any_tie_order[0])
+            raise unspecified.tie_error(selections[0])
         margins = [
-            self._candidates[step].allowed(self._count, False) / 2
-            if step in selections_with_any_tie_order
-            else None
+            self._candidates[step].allowed(self._count, False) / 2 if step in selections else None
             for step in trace.steps
             if step.picked is not None
         ]
@@ -161,7 +152,7 @@ class ShadowPiece(Piece):
             for name in self._results:
                 before, after = (as_tensor(side[name]).double() for side in (usual, other))
                 if before.shape != after.shape:
-                    raise unspecified.tie_error(selections_with_any_tie_order[0])
+                    raise unspecified.tie_error(selections[0])
                 change = distances(after, before)
                 moved[name] = change.maximum(moved.get(name, change))
         self._moved_by_ties = moved
@@ -219,11 +210,8 @@ class ShadowPiece(Piece):
         A selection may give any valid indices, and `topk(sorted=False)` any order. An element that
         changes with how a tie is broken gets a wider bound.
         """
-        tensor_id, statistics, analysis = (
-            self._trace.results[name],
-            self._results[name],
-            self.analysis,
-        )
+        tensor_id, statistics = self._trace.results[name], self._results[name]
+        analysis = self.analysis
         bias_limit = MIN_BIAS_LIMIT if self.is_provisional else statistics.bias_limit()
         count = max(self._count, _INITIAL_SHADOWS)
         fields: dict[str, Any] = {

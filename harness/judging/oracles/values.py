@@ -110,10 +110,8 @@ class ValueOracle:
         the reference is as far off, or if the `second_opinion` accepts it. `poison` lists the bytes
         that filled the results' memory before the call, by which unwritten elements show.
         """
-        run_reference, tallies = (
-            functools.cache(self._run_reference),
-            [Tally(0.0, 0.0) for _ in calls],
-        )
+        run_reference = functools.cache(self._run_reference)
+        tallies = [Tally(0.0, 0.0) for _ in calls]
         if not self.may_skip_reference:
             run_reference()  # now, before any piece takes up memory
         for piece in self._cached_pieces():
