@@ -13,8 +13,10 @@ from harness import Op
 from harness.devices.vendors.adapters import adapter_for
 from harness.judging.checks.calls import FunctionUnderTest
 from harness.judging.checks.judge import judge
+from harness.judging.contract import observe
 from harness.judging.oracles.bound import flatten
 from harness.judging.oracles.oracle import Tolerance
+from harness.judging.oracles.two_sample import TwoSampleOracle
 from harness.model.settings import Settings
 from harness.runs.planning import selection
 
@@ -269,3 +271,122 @@ def test_an_unsorted_result_in_another_order_is_not_a_rounding_bias(dtype):
 
     spec = Op("largest", reference, {"x": "M N"}, dtypes=[dtype])
     assert verdict(spec, ascending, dtype, M=64, N=256).status == "pass"
+
+
+@torch.library.custom_op("shadow_tests::step", mutates_args=["a", "b"])
+def custom_step(a: torch.Tensor, b: torch.Tensor, gradient: torch.Tensor) -> None:
+    a.add_(gradient, alpha=-0.1)
+    b.add_(gradient, alpha=-0.1)
+
+
+def foreach_step(a, b, gradient):
+    torch._foreach_add_([a, b], [gradient] * 2, alpha=-0.1)
+
+
+def step_into_views(a, b, gradient):
+    a.add_(gradient, alpha=-0.1)
+    for rows in (slice(1), slice(1, None)):
+        torch.addcmul(b[rows], gradient[rows], torch.tensor(1.0), value=-0.1, out=b[rows])
+
+
+def step_through_a_view(a, b, gradient):
+    a.add_(gradient, alpha=-0.1)
+    change = torch.zeros_like(b)
+    torch.asinh(gradient.sinh().flatten(), out=change.view(-1))
+    b.add_(change, alpha=-0.1)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        foreach_step,
+        lambda a, b, gradient: custom_step(a, b, gradient),
+        step_into_views,
+        step_through_a_view,
+    ],
+)
+def test_every_tensor_that_a_step_writes_is_held_to_its_rounding(step):
+    def stepping_b_by(rate):
+        def function(a, b, gradient):
+            a.copy_(a.double() - 0.1 * gradient.double())
+            b.copy_(b.double() - rate * gradient.double())
+
+        return function
+
+    spec = Op("step", step, dict.fromkeys(["a", "b", "gradient"], "M N"), dtypes=["float32"])
+    assert verdict(spec, stepping_b_by(0.1), M=8, N=33).status == "pass"
+    assert verdict(spec, stepping_b_by(0.101), M=8, N=33).fault("wrong_value")
+
+
+def test_a_reference_may_change_an_input_through_data():
+    def sgd(p, gradient):
+        p.data.add_(gradient, alpha=-0.1)
+
+    def kernel(p, gradient):
+        p.sub_(0.1 * gradient)
+
+    spec = Op("sgd", sgd, {"p": "M N", "gradient": "M N"}, dtypes=["float32"])
+    assert verdict(spec, kernel, M=8, N=33).status == "pass"
+    assert verdict(spec, lambda p, gradient: None, M=8, N=33).fault("wrong_value")
+    large = [torch.empty(2**12, 2**12, device="meta") for _ in range(2)]
+    assert observe(lambda tensors: sgd(*tensors), large)[0].effects.changes == (0,)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda x, values, indices: (values / values.sum(-1, True)).half(),
+        lambda x, values, indices: x.gather(1, indices).softmax(-1),
+        lambda x, values, indices: (values * 2**10).long(),
+    ],
+)
+def test_what_follows_an_unsorted_topk_may_come_in_any_order(finish):
+    def router(x, is_sorted=False, largest=True):
+        values, indices = x.topk(x.shape[1] // 4, largest=largest, sorted=is_sorted)
+        return finish(x, values, indices), indices
+
+    spec = Op("router", lambda x: router(x), {"x": "M N"}, dtypes=["float32"])
+    assert verdict(spec, lambda x: router(x, True), M=8, N=33).status == "pass"
+    wrong = verdict(spec, lambda x: (router(x, True, False)[0], router(x)[1]), M=8, N=33)
+    assert wrong.fault("wrong_value")
+
+
+def test_a_kept_element_that_rounding_absorbs_is_not_read_as_dropped():
+    # x / 0.9 is just above half an ulp of 1, and rounds to that half, which the sum then loses.
+    x = torch.full((64,), 0.9 * 2.0**-8).bfloat16() + 2.0**-16
+    p = 1 - float(x[0]) / (2.0**-8 * 1.002)
+
+    def reference(tensors, factor=1.0):
+        x = tensors[0].detach().requires_grad_()
+        result = x * torch.empty_like(x).bernoulli_(1 - p) / (1 - p) + tensors[1]
+        (gradient,) = torch.autograd.grad(result, x, torch.full_like(x, factor))
+        return {"result": result.detach(), "gradient": gradient}
+
+    values = [torch.cat([x, torch.ones_like(x)]), torch.ones(128).bfloat16()]
+    oracle = TwoSampleOracle(reference, values, Tolerance(), False, [("gradient", 0)])
+    right, wrong = oracle.check([reference(values), reference(values, 1.1)])
+    assert not right.faults and wrong.faults
+
+
+def noisy_square(x, rows_with_gradient=None):
+    rows = torch.arange(len(x))[:, None] < (rows_with_gradient or len(x))
+    return x.where(rows, x.detach()).relu().square() + torch.randn_like(x)
+
+
+def hard_gumbel(x):
+    return F.gumbel_softmax(x, hard=True)
+
+
+@pytest.mark.parametrize(
+    ("reference", "function", "status"),
+    [
+        (noisy_square, noisy_square, "pass"),
+        (noisy_square, lambda x: noisy_square(x, 6), "fault"),
+        (noisy_square, lambda x: noisy_square(x.detach()) + 0 * x, "fault"),
+        (hard_gumbel, hard_gumbel, "not_checked"),
+    ],
+)
+def test_the_gradient_of_a_random_op_is_judged_by_finite_differences(reference, function, status):
+    spec = Op("noisy", lambda x: reference(x), {"x": "M N"}, dtypes=["float32"])
+    case = spec.inputs.signatures[0].case("float32", {"M": 8, "N": 33}).replace(scenario="gradient")
+    assert judge(FunctionUnderTest(spec, function, adapter_for("cpu")), case).status == status
