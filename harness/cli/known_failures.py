@@ -25,11 +25,14 @@ def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
     source = find_run(folder, run) if run else next(reversed(checks), None)
     if source is None:
         raise HarnessError(f"{folder} has no {f'run {run}' if run else 'check'}")
-    if not source.complete or source.settings.failed:  # `--failed` tries only earlier failures
-        warn([f"run {source.id} did not judge all its cases, so more may fail"])
+    settings = source.settings
+    is_partial = not source.complete or bool(settings.failed or settings.shape)
+    if is_partial:
+        warn([f"run {source.id} judged only some cases, so more may fail, and no entry is removed"])
     # The base version of `--against` is not the code whose failures are to be listed.
     records = (record for record in source.records([]) if not record.impl.endswith(BASE))
-    entries = known_failures.entries_of(records, known_failures.read(out) if out.is_file() else ())
+    earlier = known_failures.read(out) if out.is_file() else []
+    entries = known_failures.entries_of(records, earlier, is_partial)
     with writing_to(out):
         known_failures.write(out, entries)
     if as_json:

@@ -4,7 +4,7 @@ A result is known by its path in what the call returns, such as `result` or `res
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,6 +85,25 @@ class _Writes(QuietMode):
         return func(*args, **(kwargs or {}))
 
 
+@contextlib.contextmanager
+def watching_changes(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
+    """Yield a list that gets, when the block ends, the index of each tensor that it has changed."""
+    versions = [tensor._version for tensor in tensors]
+    # Not every write moves the version: `p.data.add_()` and batch norm's running statistics do not.
+    # So values are compared too. Meta tensors have none, and the ops are watched instead.
+    before = [t.detach().clone() if _is_cheap_to_compare(t) else None for t in tensors]
+    writes, changed = _Writes(), list[int]()
+    with writes if any(t.is_meta for t in tensors) else contextlib.nullcontext():
+        yield changed
+    changed += (
+        index
+        for index, (tensor, version, old) in enumerate(zip(tensors, versions, before, strict=True))
+        if tensor._version != version
+        or not (old is None or same_bits(tensor, old))
+        or any(shares_storage(tensor, written) for written in writes.tensors)
+    )
+
+
 def observe(
     run: Callable[[Sequence[torch.Tensor]], Any], tensors: Sequence[Any]
 ) -> tuple[Any, Any]:
@@ -92,13 +111,8 @@ def observe(
 
     If the reference raises, the contract records the exception and the result is None.
     """
-    versions = [tensor._version for tensor in tensors]
-    # Not every write moves the version: `p.data.add_()` and batch norm's running statistics do not.
-    # So values are compared too. Meta tensors have none, and the ops are watched instead.
-    before = [t.clone() if _is_cheap_to_compare(t) else None for t in tensors]
-    writes = _Writes()
     try:
-        with writes if any(t.is_meta for t in tensors) else contextlib.nullcontext():
+        with watching_changes(tensors) as changes:
             result = run(tensors)
     except (torch.OutOfMemoryError, MemoryError, CaseEndedError):
         raise
@@ -107,13 +121,6 @@ def observe(
         first_line = next(iter(str(error).strip().splitlines()), "")
         message = f"{type(error).__name__}: {first_line[:200]}"
         return Contract(raises=error_class, message=message, no_kernel=lacks_kernel(error)), None
-    changes = tuple(
-        index
-        for index, (tensor, version, old) in enumerate(zip(tensors, versions, before, strict=True))
-        if tensor._version != version
-        or not (old is None or same_bits(tensor, old))
-        or any(shares_storage(tensor, written) for written in writes.tensors)
-    )
     result_types, others, returns, aliases = {}, {}, {}, {}
     for name, leaf in flatten(result).items():
         if isinstance(leaf, torch.Tensor):
@@ -127,7 +134,7 @@ def observe(
             result_types[name] = ResultType((), None)
         else:
             others[name] = leaf
-    return Contract(result_types, Effects(changes, returns, aliases), others), result
+    return Contract(result_types, Effects(tuple(changes), returns, aliases), others), result
 
 
 def _is_cheap_to_compare(tensor: torch.Tensor) -> bool:

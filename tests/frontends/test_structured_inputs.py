@@ -358,3 +358,27 @@ def test_special_values_meet_many_tokens_if_the_heads_are_named_after_them():
     op = Op("f", lambda x: x.cumsum(1), {"x": "B T H D"}, dtypes=["float32"])
     special = [case.sizes for case in fixed_cases(op.inputs) if case.values == "peak"]
     assert special and all(sizes["T"] > 16 > sizes["H"] for sizes in special)
+
+
+def test_two_offsets_from_make_keep_their_own_totals():
+    def inputs(B, T, S):
+        return (
+            torch.randn(T, 4),
+            torch.randn(S, 4),
+            structures.offsets(B, T),
+            structures.offsets(B, S),
+        )
+
+    def reference(q, k, cu_q, cu_k):
+        return segment_sums(q, cu_q) * segment_sums(k, cu_k)
+
+    signature = described(Op("op", reference, make=inputs))
+    assert "offsets up to T" in signature and "offsets up to S" in signature
+
+
+def test_a_number_that_matters_only_to_a_write_through_data_is_varied():
+    def step(weight, gradient, lr):
+        weight.data.add_(gradient, alpha=-lr)
+
+    op = Op("step", step, example=(torch.randn(4, 8), torch.randn(4, 8), 0.5), dtypes=["float32"])
+    assert first_failure(op, lambda weight, gradient, lr: step(weight, gradient, 0.5))

@@ -94,3 +94,12 @@ def test_known_failures_that_yaml_cannot_read_are_refused_by_name(tmp_path, reas
     (file := tmp_path / "known.yaml").write_text(f"- op: prod\n  reason: {reason}\n")
     with pytest.raises(HarnessError, match=r"known\.yaml is no list of known failures"):
         read(file)
+
+
+def test_a_check_of_one_shape_removes_no_known_failure(project):
+    project.configure("names.log_softmax = 'refuses_empty'")
+    file = project.folder / "known-failures.yaml"
+    file.write_text("- {op: log_softmax, kind: raised, reason: no empty input yet}\n")
+    assert project.check(FAULTY, "--op=log_softmax", "--dtype=fp32", "--shape=3x4")["faults"] == []
+    assert project.json("known-failures")["entries"] == 1
+    assert "no empty input yet" in file.read_text()

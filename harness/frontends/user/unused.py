@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...inputs.call import tensors_in
+from ...judging.contract import watching_changes
 
 # Calls the reference on these tensors.
 Run = Callable[[Sequence[torch.Tensor]], Any]
@@ -65,14 +66,14 @@ def _with_page_0_unused(run: Run, tensors: list[torch.Tensor]) -> list[torch.Ten
 def _results(run: Run, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Return a call's new results, and what it has written into its arguments."""
     copies = [tensor.clone() for tensor in tensors]
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), watching_changes(copies) as changed:
         torch.default_generator.manual_seed(0)
         returned = tensors_in(run(copies))
     results = [result for result in returned if not any(result is copy for copy in copies)]
-    for copy, before in zip(copies, tensors, strict=True):
-        if copy._version:  # an element that the call has left as it was is no result
-            is_kept = (copy == before) | (copy.isnan() & before.isnan())
-            results.append(copy.masked_fill(is_kept, 0))
+    for index in changed:  # an element that the call has left as it was is no result
+        copy, before = copies[index], tensors[index]
+        is_kept = (copy == before) | (copy.isnan() & before.isnan())
+        results.append(copy.masked_fill(is_kept, 0))
     return results
 
 

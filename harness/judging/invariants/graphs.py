@@ -13,6 +13,7 @@ from ...inputs.bits import exact_copy
 from ...inputs.call import TensorArg
 from ...model.faults import Fault, Flag, Kind, Obstacle, Outcome, Status, outcome_of, skipped
 from ..checks.calls import FunctionUnderTest, attempt, describe
+from ..checks.guards import AllowingGrowth
 from ..checks.places import place_of
 from ..checks.values import unguarded_faults
 from ..oracles.oracle import RandomOracle
@@ -94,7 +95,8 @@ def judge_graph(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcom
     tensors = prepared.tensors(gpu.device)
     call = prepared.bind(under_test.function, tensors)
     with attempt(under_test):
-        call()
+        with AllowingGrowth():
+            call()
         try:
             captured = cuda_graphs.capture(gpu, call)
         except Exception as error:
@@ -117,7 +119,7 @@ def judge_graph(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcom
     replays = 0
     for other in _replay_cases(prepared):
         replay, fresh = replayed(other), other.tensors(gpu.device)
-        with attempt(under_test):
+        with attempt(under_test), AllowingGrowth():
             eager = other.results(other.bind(under_test.function, fresh)(), fresh)
         # A replay with the bits of a plain call is as right as that, and needs no oracle.
         differs = difference(_only_tensors(replay), eager)

@@ -40,12 +40,13 @@ def could_show(record: Record, kind: str) -> bool:
 
 
 def entries_of(
-    records: Iterable[Record], earlier: Iterable[dict[str, Any]] = ()
+    records: Iterable[Record], earlier: Iterable[dict[str, Any]] = (), is_partial: bool = False
 ) -> list[dict[str, Any]]:
     """Return an entry for each op, kind of fault and dtype that fails in `records`.
 
     An `earlier` entry stays, with its reason, if it still fails or if no record could show it. One
     with no dtype stands for every dtype, so no entry is added for the faults that it covers.
+    If the run `is_partial`, it may lack the failing cases, and every earlier entry stays.
     """
     by_op = collections.defaultdict(list)
     failing: dict[tuple[str, str, str], str] = {}  # a reason, by op, kind and dtype
@@ -60,7 +61,7 @@ def entries_of(
         op, kind = str(entry.get("op", "")), str(entry.get("kind", ""))
         dtype = dtype_named(entry["dtype"]) if entry.get("dtype") else ""
         was_tested = any(dtype in ("", r.dtype) and could_show(r, kind) for r in by_op[op])
-        if (op, kind, dtype) in still_failing or not was_tested:
+        if (op, kind, dtype) in still_failing or is_partial or not was_tested:
             kept[op, kind, dtype] = entry.get("reason", "")
     reasons = {key: reason for key, reason in failing.items() if (*key[:2], "") not in kept} | kept
     return [

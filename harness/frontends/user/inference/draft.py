@@ -19,6 +19,7 @@ from ....inputs.domains import PLAIN
 from ....inputs.parameters import Choice, Domain, TensorParameter
 from ....inputs.signature import Signature
 from ....inputs.sizes import Sizes
+from ....judging.contract import watching_changes
 from ....judging.oracles.bound import as_tensor, flatten
 from ....judging.oracles.trace import QuietMode
 from ....model.case import FLOATS, Case
@@ -136,18 +137,16 @@ class SignatureDraft:
             if tensor.name in self.placeholders and tensor.domain != Domain.EXAMPLE:
                 plain.fill_(self.placeholders[tensor.name])
             tensors.append(changes[tensor.name](plain) if tensor.name in changes else plain)
-        versions = [tensor._version for tensor in tensors]
         try:
             args, kwargs = call.bind(tensors)  # a user's dataclass may refuse its fields
-            with torch.random.fork_rng(devices=[]), mode:
+            with torch.random.fork_rng(devices=[]), watching_changes(tensors) as changed, mode:
                 torch.default_generator.manual_seed(0)
                 returned = self.definition.reference(*args, **kwargs)
         except Exception as error:
             return error
         leaves = flatten(returned).values()
         results = [as_tensor(x) for x in leaves if isinstance(x, torch.Tensor | int | float)]
-        changed = [x for x, version in zip(tensors, versions, strict=True) if x._version != version]
-        return [*results, *changed]
+        return [*results, *(tensors[index] for index in changed)]
 
     def reference_accepts(
         self, sizes: Sizes | None = None, changes: ValueChanges | None = None

@@ -164,7 +164,9 @@ def _tensor_parameter(
     )
     domain, total, low = Domain.ANY if is_normal else Domain.MADE, None, 0
     for number, call in enumerate(structure_calls):
-        if call.lengths and tensor.dim() == 1 and tensor.tolist() == call.lengths[1]:
+        # Two calls may give equal values by chance, but hardly at all the sizes that were tried.
+        builds = (built, *others.values())
+        if call.lengths and all(_is_made_by(each, index, number) for each in builds):
             totals = {
                 n: (calls[number].lengths or call.lengths)[2] for n, (_, calls) in others.items()
             }
@@ -182,6 +184,14 @@ def _tensor_parameter(
         layout=layout_of(tensor),
         stored_at=index,
     )
+
+
+def _is_made_by(built: Built, index: int, number: int) -> bool:
+    """Return whether the argument at `index` holds the lengths from the numbered structure call."""
+    example, calls = built
+    lengths = calls[number].lengths if number < len(calls) else None
+    tensor = example.leaves[index]
+    return lengths is not None and tensor.dim() == 1 and tensor.tolist() == lengths[1]
 
 
 def _follows_dtype(index: int, example: Example, in_other_dtype: Built | None) -> bool:

@@ -27,7 +27,7 @@ def loop_steps(draft: SignatureDraft) -> tuple[Dim, ...]:
     small = draft.case().sizes
     free = [s for s in draft.signature.sizes if len(s.allowed) != 1 and not s.broadcasts_to]
     grown = {
-        s.name: max(s.allowed) if s.allowed else small[s.name] + _GROWTH * s.step for s in free
+        s.name: max(s.few_values, default=s.nearest(small[s.name] + _GROWTH * s.step)) for s in free
     }
 
     def ops_when_grown(names: tuple[str, ...]) -> int | None:

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from ....inputs.call import tensors_in
 from ....inputs.domains import resized
 from ....inputs.parameters import Choice, Domain
+from ....judging.contract import watching_changes
 from ....model.errors import HarnessError
 from ..example import Example
 from .draft import are_equal
@@ -263,12 +264,13 @@ class ExampleResizer:
 
     def _run(self, leaves: list[Any]) -> list[torch.Tensor] | Exception:
         """Return a summary of each result and changed argument, or the reference's exception."""
-        versions = {index: leaves[index]._version for index in self._example.tensor_indices}
+        indices = self._example.tensor_indices
         try:
-            returned = self._call(leaves)
+            with watching_changes([leaves[index] for index in indices]) as positions:
+                returned = self._call(leaves)
         except Exception as error:
             return error.with_traceback(None) if self._results else error  # frames hold tensors
-        changed = {i: leaves[i] for i, version in versions.items() if leaves[i]._version != version}
+        changed = {indices[position]: leaves[indices[position]] for position in positions}
         self._changed_in_place.update(changed)
         return [_summary(result) for result in (*tensors_in(returned), *changed.values())]
 

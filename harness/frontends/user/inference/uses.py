@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from ....judging.contract import watching_changes
 from ....judging.oracles.trace import QuietMode
 
 
@@ -138,11 +139,11 @@ def uses_of(
 ) -> dict[int, Use]:
     """Call the reference through `run`, and return the uses of the leaves at `indices`."""
     copies = [leaf.detach().clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
-    versions = {i: leaf._version for i, leaf in enumerate(copies) if torch.is_tensor(leaf)}
-    with _Tracker(copies) as tracker, _HostReads(tracker):
+    tensors = list(filter(torch.is_tensor, copies))
+    with watching_changes(tensors) as changed, _Tracker(copies) as tracker, _HostReads(tracker):
         run(copies)
     uses = {index: tracker.uses[index] for index in indices}
-    if all(copies[index]._version == version for index, version in versions.items()):
+    if not changed:
         return uses
     # Integers that are read into Python cannot be followed, so they may say where to write.
     return {i: use | Use.WRITE_INDEX if Use.READ_ON_HOST in use else use for i, use in uses.items()}
