@@ -134,6 +134,11 @@ class PreparedCase:
         """Return the name of each result that is a gradient, with the index of its input."""
         return []
 
+    @property
+    def grad_outputs(self) -> list[tuple[str, int]]:
+        """Return the name of each differentiable result, with the index of its `grad_output`."""
+        return []
+
     def oracle(self, tolerance: Tolerance) -> Oracle:
         """Return the oracle that judges this call's results, given what the user has declared."""
         if tolerance not in self._oracles:

@@ -201,7 +201,8 @@ def _values_context(under_test: FunctionUnderTest, prepared: PreparedCase) -> di
     for variant, _ in calls_to_make(under_test, prepared):
         oracle = None if prepared.contract.raises else under_test.oracle(variant)
         bounds = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
-        if any(expected.piece for _, expected in bounds):  # a large result is judged in slices
+        # The script can neither judge a large result in slices, nor pair values with indices.
+        if any(expected.piece or expected.paired_with for _, expected in bounds):
             return None
         fields = {name: _fields_on_cpu(expected) for name, expected in bounds}
         leeways = oracle.leeways() if bounds and isinstance(oracle, ValueOracle) else {}

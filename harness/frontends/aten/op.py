@@ -134,6 +134,7 @@ class AtenOp(Spec):
             prepared.device_results,
             prepared.keep,
             dict(prepared.gradient_names),
+            grad_outputs=prepared.grad_outputs,
         )
 
     def _precision(self, prepared: PreparedCase) -> tuple[str, ...]:

@@ -46,4 +46,5 @@ def bound_oracle(
     find_nan_reach = functools.partial(
         nan_reach, forward.reference, prepared.reference, prepared.values, len(forward.values)
     )
-    return ShadowOracle(*shadow_args, prepared.keep, dict(prepared.gradient_names), find_nan_reach)
+    gradients, grad_outputs = dict(prepared.gradient_names), prepared.grad_outputs
+    return ShadowOracle(*shadow_args, prepared.keep, gradients, find_nan_reach, grad_outputs)

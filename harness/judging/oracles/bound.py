@@ -42,6 +42,9 @@ class Expected:
     dim: int = 0
     first_of_ties: bool = False  # of equal values, the first must be picked
     unordered: bool = False  # the elements may come in any order along `dim`
+    # If their order along `dim` follows that of a result of indices: its name and expected values.
+    paired_with: str = ""
+    indices: torch.Tensor | None = None
 
 
 def flatten(tree: Any, name: str = RESULT) -> dict[str, Any]:

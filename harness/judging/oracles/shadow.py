@@ -23,7 +23,8 @@ from .bound import Expected, as_tensor, bools_as_bytes
 from .closeness import Leeway, is_scaled
 from .error_statistics import MIN_BIAS_LIMIT, ErrorStatistics, distances
 from .noise import Noise, finite
-from .oracle import Piece, Results, Tolerance
+from .oracle import Piece, Results, Tally, Tolerance
+from .pairing import in_expected_order
 from .replay import Replayer
 from .rounded_inputs import RoundedInputs
 from .ties import OtherChoices
@@ -223,12 +224,23 @@ class ShadowPiece(Piece):
         if (selection := analysis.selections.get(tensor_id)) and statistics.exact.numel():
             fields |= self._index_fields(selection, count)
         elif tensor_id in analysis.unordered:
-            fields |= {"unordered": True, "dim": analysis.unordered[tensor_id]}
+            fields |= self._order_fields(statistics.exact.shape, *analysis.unordered[tensor_id])
         allowed = statistics.allowed(count, self._is_rounded(name)) * self._scale
         if (moved := (self._moved_by_ties or {}).get(name)) is not None and "table" not in fields:
             widest = _TIE_MARGIN * float(finite(moved).max()) if moved.numel() else 0.0
             allowed = (allowed + moved) + (moved > allowed) * widest
         return Expected(statistics.exact, allowed, **fields)
+
+    def _order_fields(self, shape: torch.Size, topk: Step, dim: int) -> dict[str, Any]:
+        """Return the fields of `Expected` for a result whose order an unsorted `topk` decides.
+
+        If the topk's indices are a result too, the order must be theirs. Otherwise any will do.
+        """
+        for name, statistics in self._results.items():
+            is_from_topk = self.analysis.selections.get(self._trace.results[name]) is topk
+            if is_from_topk and statistics.exact.shape == shape:
+                return {"paired_with": name, "indices": statistics.exact, "dim": dim}
+        return {"unordered": True, "dim": dim}
 
     def _index_fields(self, selection: Step, count: int) -> dict[str, Any]:
         """Return the fields of `Expected` that accept any valid indices from this selection."""
@@ -256,6 +268,7 @@ class ShadowOracle(ValueOracle):
         gradients: For each result that is a gradient, the index of its input.
         nan_reach: Returns, by result, the elements to which a NaN in the input may spread.
             Without it, NaN and infinities must be exactly where the reference has them.
+        grad_outputs: The name of each differentiable result, with the index of its `grad_output`.
 
     Example:
         oracle = ShadowOracle(reference, lambda: [Part(values, {})], Tolerance(), lambda: None)
@@ -273,11 +286,37 @@ class ShadowOracle(ValueOracle):
         keep: bool = False,
         gradients: Mapping[str, int] | None = None,
         nan_reach: Callable[[], Mapping[str, torch.Tensor]] | None = None,
+        grad_outputs: Sequence[tuple[str, int]] = (),
     ) -> None:
         super().__init__((lambda: None) if tolerance.is_reference else run_reference, keep)
         self._reference, self._parts, self._tolerance = reference, parts, tolerance
         self.may_skip_reference = tolerance.verdict_only
         self._gradients, self._nan_reach = gradients, nan_reach and functools.cache(nan_reach)
+        self._grad_outputs, self._has_paired_results = grad_outputs, False
+
+    def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
+        """Return a tally for each call, as `ValueOracle` does.
+
+        After an unsorted topk, each element of a `grad_output` belongs to the result that the call
+        itself has put in that place. So each call's gradients then get an oracle of their own.
+        """
+        tallies = super().check(calls, poison)
+        if not (self._grad_outputs and self._has_paired_results):
+            return tallies
+        return [self._in_order_of(results).check([results], poison)[0] for results in calls]
+
+    def _in_order_of(self, results: Results) -> "ShadowOracle":
+        """Return the oracle for a call whose unsorted topk has given these results."""
+
+        def parts() -> Iterator[Part]:
+            for part, piece in zip(self._parts(), self._cached_pieces(), strict=True):
+                values = list(part.values)
+                for name, index in self._grad_outputs:
+                    values[index] = in_expected_order(values[index], results, piece.expected[name])
+                yield Part(values, part.slices)
+
+        common = (self._tolerance, lambda: None, False, self._gradients, self._nan_reach)
+        return ShadowOracle(self._reference, parts, *common)
 
     def may_be_non_finite(self, piece: Piece, name: str) -> torch.Tensor | None:
         """Return a mask of where the result `name` may be NaN or infinite, or None if nowhere.
@@ -294,9 +333,11 @@ class ShadowOracle(ValueOracle):
     def pieces(self) -> Iterator[Piece]:
         for part in self._parts():
             trace = record(self._reference, part.values)
-            yield ShadowPiece(
+            piece = ShadowPiece(
                 trace, self._tolerance, part.slices, (None,), self._reference, self._gradients
             )
+            self._has_paired_results |= any(each.paired_with for each in piece.expected.values())
+            yield piece
 
     def explain(self, fault: Fault, results: Results) -> Fault:
         """Return the fault, with a hint if an undeclared lower precision accounts for the error.

@@ -230,26 +230,26 @@ class TraceAnalysis:
         return selections
 
     @functools.cached_property
-    def unordered(self) -> dict[int, int]:
-        """Maps each id whose elements may come in any order along a dim to that dim, from the end.
+    def unordered(self) -> dict[int, tuple[Step, int]]:
+        """Maps each id whose elements may come in any order to the topk behind that, and the dim.
 
         Those are the results of `topk(sorted=False)`, and what is computed from them element by
-        element, as a router's normalised weights are.
+        element, as a router's normalised weights are. The dim is counted from the end.
         """
-        dims: dict[int, int] = {}
+        dims: dict[int, tuple[Step, int]] = {}
         tensors = self.trace.tensors
         for step in self.trace.steps:
             outputs = [tensor_id for tensor_id in step.outputs if tensor_id is not None]
             if step.name == "topk" and step.argument("sorted") is False:
                 if ndim := len(tensors[outputs[0]].shape):
-                    dims |= dict.fromkeys(outputs, step.argument("dim") % ndim - ndim)
+                    dims |= dict.fromkeys(outputs, (step, step.argument("dim") % ndim - ndim))
             elif step.name in _KEEP_PLACES or torch.Tag.pointwise in step.op.tags:
                 # The result of a gather is in the order of its indices.
                 operands = step.operands[1:] if step.name == "gather" else step.operands
                 for source in dims.keys() & operands:
-                    dim = dims[source]
+                    _, dim = dims[source]
                     if tensors[outputs[0]].shape[dim:] == tensors[source].shape[dim:]:
-                        dims[outputs[0]] = dim
+                        dims[outputs[0]] = dims[source]
         return dims
 
     def feeds_other_steps(self, selection: Step) -> bool:

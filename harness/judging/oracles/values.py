@@ -18,6 +18,7 @@ from .bound import Expected, as_tensor, describe_bias, error_ratios
 from .closeness import Closeness, Grade, Leeway
 from .fault_messages import describe_fault
 from .oracle import Piece, Results, Tally
+from .pairing import in_expected_order
 
 # Where the reference is outside the bound, a result may be this many times as far off, since the
 # reference's error may vary from call to call.
@@ -87,7 +88,10 @@ class ValueOracle:
         return self.pieces() if self._kept is None else self._kept
 
     def final(self) -> Iterator[tuple[str, Expected]]:
-        """Yield each result's name and bound, refined and widened as for a result that fails."""
+        """Yield each result's name and bound, refined and widened as for a result that fails.
+
+        The callers compare each result on its own, so a paired one is given as unordered.
+        """
         reference = self._run_reference()
         for piece in self._cached_pieces():
             while piece.refine(math.inf):
@@ -95,7 +99,8 @@ class ValueOracle:
             for name, expected in piece.expected.items():
                 if reference and self.follows_reference:
                     expected = _widen_to_reference(expected, _slice(reference, name, expected))
-                yield name, expected
+                is_unordered = expected.unordered or bool(expected.paired_with)
+                yield name, dataclasses.replace(expected, unordered=is_unordered)
 
     def leeways(self) -> dict[str, Leeway]:
         """Return the leeway of each result that has one, if the call is judged in one piece."""
@@ -187,8 +192,9 @@ def _size_of(fault: Fault) -> float:
 
 
 def _slice(results: Results, name: str, expected: Expected) -> torch.Tensor:
-    """Return the part of the result `name` that `expected` covers."""
-    return as_tensor(results[name])[expected.piece].to(expected.values.device)
+    """Return the part of the result `name` that `expected` covers, in the expected order."""
+    values = as_tensor(results[name])[expected.piece].to(expected.values.device)
+    return in_expected_order(values, results, expected)
 
 
 def _ratios_by_result(results: Results, piece: Piece) -> dict[str, torch.Tensor]:
