@@ -221,7 +221,7 @@ def test_large_kernelbench_inputs_are_built_once(tmp_path, monkeypatch):
     in_a_worker = kernelbench.KernelBenchOp(first._problem, str(file))
     in_a_worker.adopt(first.inferred())
     monkeypatch.setattr(first._problem, "get_inputs", None)
-    assert torch.equal(in_a_worker._given_examples()[0][0], first._given[0])
+    assert torch.equal(in_a_worker._given_examples()[0][0], first._built_inputs[0])
 
 
 def test_a_solution_gets_its_helpers_but_never_the_reference(tmp_path):

@@ -34,7 +34,8 @@ def test_a_finding_is_printed_as_it_comes_and_outlives_ctrl_c(project):
     faulty_copy(project, "faulty_torch", "dim_ignored", "log_softmax")
     command = [*HARNESS, "check", "--impl", "mine.py", "--vendor", "cpu", "--profile", "long"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*command, "--jobs", "1"], **pipes) as check:
+    as_in_a_terminal = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen([*command, "--jobs", "1"], **pipes, **as_in_a_terminal) as check:
         assert any(line.startswith("found wrong_value in log_softmax") for line in check.stderr)
         check.send_signal(signal.SIGINT)
         stdout, _ = check.communicate(timeout=30)
