@@ -9,7 +9,10 @@ from .arguments import FLOATS, require_dtype, wrap_dim, wrap_dims
 
 
 def reduced_dims(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool) -> tuple[int, ...]:
-    """Return the sorted dims to reduce. As in aten, an empty list means all of them."""
+    """Return the sorted dims to reduce. As in aten, an empty list means all of them.
+
+    As in aten too, an empty list needs `keepdim`, unless `x` is 0-d or has no elements.
+    """
     if type(dim) is int:
         return wrap_dim(dim, x.dim())
     dims = dim if isinstance(dim, Sequence) else (dim,)
@@ -31,4 +34,5 @@ def logsumexp(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool = False) 
     dims = reduced_dims(x, dim, keepdim)
     require_dtype("logsumexp", x.dtype, rowwise.DTYPES)
     cast = None if x.dtype in FLOATS else torch.get_default_dtype()
+    # None stands for a second input. `x` is rounded to `cast`, if any, before it is reduced.
     return registered.apply(registered.LOGSUMEXP, x, None, dims, cast or x.dtype, cast, keepdim)

@@ -38,4 +38,5 @@ def _product(
     require_dtype("prod", x.dtype, rowwise.DTYPES)
     require_dtype("prod", dtype, rowwise.DTYPES)
     cast = None if dtype == default_dtype else dtype
+    # None stands for a second input. `x` is rounded to `cast`, if any, before it is reduced.
     return registered.apply(registered.PROD, x, None, dims, dtype, cast, keepdim)

@@ -49,7 +49,8 @@ _RENAMED = {
 }
 # The columns of the benchmark in which every call has a new shape.
 CHANGING_SHAPE_COLUMNS = ["changing_host_us", "aten_changing_host_us", "first_call_us", "builds"]
-# The columns that explain a time, as a page shows them.
+# The columns that explain a time, as a page shows them. `limit` is what bounds the call's speed,
+# and `graph_time_us` is its time in a CUDA graph.
 EXPLAINING_COLUMNS = [
     *("limit", "launches", "extra_bytes", "aten_extra_bytes"),
     *("graph_time_us", "aten_graph_time_us"),
@@ -168,6 +169,7 @@ class Side:
 
     @property
     def has_many_ops(self) -> bool:
+        """Whether it has so many ops that findings are shown by cause, and each op gets a page."""
         return self.table["op"][self.table["status"] != "not_provided"].nunique() > MAX_OPS
 
     def missing_dtype_for(self, case_id: str) -> str:
@@ -264,6 +266,7 @@ def speed_matrix(side: Side) -> pd.DataFrame:
     means = rows.groupby(["impl", "op", "dtype"])[["speedup", "share_of_copy"]].agg(geomean)
     shares = means["share_of_copy"].map(lambda share: f", {share:.0%}" if share > 0 else "")
     texts = (means["speedup"].map("{:.2f}x".format) + shares).unstack(fill_value="")
+    # Hidden columns keep the numbers behind each cell's text, for a download.
     parts = pd.Series(means.to_dict("records"), means.index).unstack(fill_value="")
     return texts.join(parts.rename(columns=parts_column)).reset_index()
 

@@ -48,6 +48,7 @@ def _engine(config: pytest.Config) -> "Engine":
 
         options = vars(config.option).items()
         flags = {k.removeprefix("harness_"): v for k, v in options if k.startswith("harness_")}
+        # The dict overrides pyproject.toml, so pytest never uses `against` or `ray`.
         config.stash[_ENGINE] = Engine(load_settings({"against": "", "ray": ""}, **flags))
         config.add_cleanup(config.stash[_ENGINE].close)
     return config.stash[_ENGINE]
@@ -65,7 +66,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _suite_cases(items: list[pytest.Item]) -> Iterator[tuple[str, Any, pytest.Item]]:
-    """Yield the parameter's name, its value and the test, for each test of the suites."""
+    """Yield the parameter's name, its value and the test, for each test of the suites.
+
+    The name is one such as `fixed_case`, and the value holds the harness's `Case` as `case`.
+    """
     for item in items:
         for name, suite_case in getattr(getattr(item, "callspec", None), "params", {}).items():
             if name.removesuffix("_case") in _GROUPS and hasattr(suite_case, "case"):

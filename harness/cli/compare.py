@@ -127,6 +127,7 @@ def _run_missing(
     """
     from ..runs.stages.missing import make_missing  # it imports torch
 
+    # These runs are made on this machine alone, with none of the user's own shapes or cases.
     plain = replace(settings, against="", ray="", devices="", shape=(), dim="")
     plain = replace(plain, cases=str(captured.parent) if captured else "")
 
@@ -192,6 +193,7 @@ def compare(
     settings = load_settings(**flags)
     store, warnings_from_running = Path(settings.store), []
     captured = None
+    # If the baseline checked a user's program, both sides are compared on its captured calls.
     if program_run := _program_run(store, sides[0]):
         captured = calls_of(store, program_run)
         if not all(impl for _, impl in sides):

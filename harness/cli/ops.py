@@ -33,6 +33,7 @@ def ops(as_json: bool, **flags: Any) -> int:
         for op, spec in plan.specs.items()
     ]
     patterns = [pattern for pattern in plan.settings.op if pattern.startswith(ATEN)]
+    # These are the aten overloads that have no entry in the catalogue, each with the reason.
     reasons = catalogue.index().left_out if patterns else {}
     left_out = [
         {"op": op, "reason": why} for op, why in reasons.items() if plan.settings.chooses(op)

@@ -33,6 +33,8 @@ def write_report(store: Path, out: Path | None, new_runs: Sequence[Run] = ()) ->
     from reports import index  # it imports matplotlib
 
     warnings: list[str] = []
+    # `vendors` has a side for each device. `unreviewed` has a message for each problem that no
+    # review would mention, such as a night that died.
     vendors, unreviewed = vendor_sides(store, warnings), reviews.unreviewed_failures(store)
     all_reviews = list(reviews.reviews_in(store, warnings, new_runs))
     warnings = list(dict.fromkeys(warnings))
@@ -86,7 +88,10 @@ def show_review(review: dict[str, Any]) -> None:
 
 
 def show_verdicts(answer: dict[str, Any], include_passing: bool) -> None:
-    """Print the result of `write_report`: its reviews, then its other verdicts."""
+    """Print the result of `write_report`: its reviews, then its other verdicts.
+
+    A verdict's `status` is its exit status. Other verdicts of status 0 need `include_passing`.
+    """
     for review in answer["reviews"]:
         show_review(review)
     shown = {review["headline"] for review in answer["reviews"]}

@@ -19,6 +19,8 @@ class TensorRequest:
     """One tensor to be made.
 
     Attributes:
+        tensor: The signature's description of it, with its dims and its domain.
+        sizes: The value of each named size of the case.
         row_dims: The dims that form one of its rows.
         position: Its index among the tensors of the call.
         earlier_indices: The number of index tensors before it, from which it should differ.

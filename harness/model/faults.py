@@ -271,7 +271,7 @@ class Fault(msgspec.Struct, frozen=True, rename=JSON_KEYS):
     deliberate: bool | UnsetType = UNSET  # the implementation has raised or asserted on purpose
     excused: bool | UnsetType = UNSET  # it refuses input unlike any example or declaration
     pattern: str | UnsetType = UNSET  # the error message without its numbers and quoted names
-    launch: str | UnsetType = UNSET  # the launch that exceeds a limit of the vendor
+    launch: str | UnsetType = UNSET  # the launch that exceeds a limit or varies with the batch
     precision: str | UnsetType = UNSET  # an undeclared precision that would explain the error
     may_race: bool | UnsetType = UNSET  # a program reads what another writes in the same launch
     config: str | UnsetType = UNSET  # the autotune config of each autotuned kernel that ran

@@ -41,7 +41,7 @@ class Offers(Request, frozen=True):
 class Environment(Request, frozen=True):
     """Asks for the device and the versions. The answer holds fields of a run's header."""
 
-    starts_device: bool = False
+    starts_device: bool = False  # whether to initialise the GPU now, ahead of the first case
 
 
 class Judge(Request, frozen=True):
@@ -124,7 +124,10 @@ class FindKind(Request, frozen=True):
 
 
 class CompilePlans(Request, frozen=True):
-    """Asks to compile every plan of a built-in op for a case. There is no answer."""
+    """Asks to compile every plan of a built-in op for a case. There is no answer.
+
+    Here and in `TryPlans`, `most_candidates` limits the number of plans, unless it is None.
+    """
 
     case: Case
     most_candidates: int | None

@@ -1,9 +1,14 @@
 """The kernels in which one program works through whole rows. Each serves every op of `formulas`.
 
 A kernel first reduces each row to two statistics, `row_max` and `acc`, and computes the results
-from them. These kernels, and those of `splits` and `pipeline`, share their arguments:
+from them. For a softmax, `acc` is the sum of exp(x - row_max); `formulas` has those of each op.
+`n_head` is the number of a row's elements before its first 16-byte boundary, which PEEL cuts off.
+
+These kernels, and those of `splits` and `pipeline`, share their arguments:
 
     x_ptr, y_ptr, out_ptr   The inputs and the output. `y_ptr` is None for an op with one input.
+                            In a softmax's backward, x is the output's gradient and y the output.
+                            In a reduction's, x is the input and y the output's gradient.
     stats_ptr               Scratch for rows that programs share (see `stats`), or None.
     n_tiles                 The number of tiles of BLOCK_M rows.
     n_splits                The number of programs that share a row.
@@ -198,6 +203,7 @@ def packed(
 
     reciprocal = reciprocal.to(tl.uint32)
     n_elements = rows_in_tile * n_cols
+    # VECTOR is 8, the number of 2-byte floats in one 16-byte store.
     n_aligned = n_elements // VECTOR * VECTOR
     for start in range(0, n_aligned, BLOCK_FLAT):
         offs = start + tl.arange(0, BLOCK_FLAT)

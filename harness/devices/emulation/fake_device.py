@@ -197,6 +197,7 @@ def _fake_device_type(name: str) -> None:
 
 def is_installed() -> bool:
     """Return whether the fake device is in place in this process."""
+    # `generators` is the default generator and the class of new ones, which `install` replaces.
     return Adapter.generators[1] is GpuGenerator
 
 

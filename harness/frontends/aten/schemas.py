@@ -22,6 +22,7 @@ def name_of(op: Any) -> str:
 @functools.cache
 def overload(name: str) -> Any:
     """Return the overload of this name, with or without `aten::`, or None if there is none."""
+    # A packet is torch's word for all the overloads of one name: `add` in `add.Tensor`.
     packet, _, overload_name = name.removeprefix(ATEN).partition(".")
     try:
         op = getattr(getattr(torch.ops.aten, packet), overload_name or "default")

@@ -17,6 +17,7 @@ class LogSumExp(BuiltInOp):
     name = "logsumexp"
     positional = ("dim", "keepdim")
     dtypes = FLOATS + INTEGERS
+    # `log_shares` gives rows whose logsumexp is near 0, where a rounding costs many ulps.
     distributions = (*DISTRIBUTIONS, "log_shares")
     options = (KEEPDIM,)
     reduces = takes_several_dims = True
@@ -38,6 +39,8 @@ class LogSumExp(BuiltInOp):
             )
         else:
             exact_values = x.logsumexp(dims, keepdim=True) if dims else x
+        # This is the error that does not grow with the row's length. `acc` is the `finfo` of the
+        # dtype that a kernel accumulates in.
         fixed_error = (
             FIXED_ROUNDINGS * acc.eps * (1 + finite(exact_values).abs())
             + FIXED_ROUNDINGS * acc.eps * exps.row_max.abs()

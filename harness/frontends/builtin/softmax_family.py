@@ -9,6 +9,7 @@ import torch
 
 from .rounding import finite, row_sums, sum_error
 
+# These are the names of input distributions, which `inputs/distributions.py` defines.
 DISTRIBUTIONS = (
     *("normal", "peak", "zeros", "wide", "offset", "negative", "far", "ramp", "dust", "full_range"),
     *("masked", "masked_equal", "masked_lowest", "masked_but_one", "masked_rows"),

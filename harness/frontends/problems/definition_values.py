@@ -64,7 +64,7 @@ class IndexMaker:
         Every total is split in the same proportions, so a larger total gives longer parts.
         """
         weights = self._weights.setdefault(count, torch.rand(count, device="cpu").double() + 0.1)
-        least = int(total >= count)
+        least = int(total >= count)  # no part is empty, if the total allows that
         parts = (weights / weights.sum() * (total - least * count)).long() + least
         parts[-1:] += total - parts.sum()
         return torch.cat([parts.new_zeros(1), parts.cumsum(0)])

@@ -41,6 +41,8 @@ class RowSignature(Signature):
         along_last_dim: bool,
     ) -> "RowSignature":
         """Return the signature at a rank. `tensors` maps each name to a key of `TENSOR_SHAPES`."""
+        # Each outer dim is 4 and the last is 64, also while another size is varied (`small`). Only
+        # the last is swept, that is, tried at values around the usual tile sizes.
         sizes = [Size(f"dim {index}", 4, small=4, is_swept=False) for index in range(rank - 1)]
         sizes += [Size(f"dim {rank - 1}", 64, small=64)] if rank else []
         dims = tuple(Dim((size.name,)) for size in sizes)
@@ -59,6 +61,7 @@ class RowSignature(Signature):
 
     @property
     def first_dims(self) -> Sequence[Dim]:
+        """Return the dims to which a shape given by the user refers: all of the case's."""
         return [Dim((size.name,)) for size in self.sizes]
 
     @property

@@ -1,7 +1,9 @@
 """The base cases of a signature: the generator makes other cases by varying these.
 
 A signature describes a family of an op's calls by named sizes. Its `tiled_sizes` are those that a
-kernel is likely to cut into tiles, and the others are `batch_sizes`.
+kernel is likely to cut into tiles, and the others are `batch_sizes`. An op `gets_many_cases` if the
+generator combines its sizes with arguments, dtypes and values, which it does not for the catalogue
+or for an op with hand-picked cases.
 """
 
 import functools
@@ -81,6 +83,7 @@ class BaseCases:
         """Return `odd_sized` with five sequences or experts, and tokens for several tiles."""
         sizes, odd_sizes = dict[str, int](), self.signature.sizes_of(self.odd_sized)
         for tensor in self.signature.tensors:
+            # Offsets, counts and lengths have a `total`: what they add up to, or their capacity.
             if tensor.total:
                 sizes |= {
                     name: _SEQUENCE_COUNT for dim in tensor.dims[:1] for name in dim.names[:1]
@@ -92,12 +95,16 @@ class BaseCases:
                     sizes[name] = (
                         odd_sizes[name] * _TOKEN_COUNT // max(tensor.total.evaluate(odd_sizes), 1)
                     )
+            # Indices below a size that are distinct in each row are taken for a top-k of experts.
             elif tensor.below and tensor.distinct == Distinct.WITHIN_ROWS:
                 sizes |= self._with_idle_experts(tensor.dims[-1], tensor.below)
         return self._first_valid([odd_sizes | sizes, odd_sizes])
 
     def _with_idle_experts(self, k: Dim, experts: Dim) -> dict[str, int]:
-        """Return sizes at which a top-k choice can leave experts idle, if k has listed values."""
+        """Return sizes at which a top-k choice can leave experts idle, if k has listed values.
+
+        Those are the size's `allowed` values. Without them, the result is empty.
+        """
         size = self.signature.size_named[k.names[0]] if len(k.names) == 1 else None
         if not (size and size.allowed and len(experts.names) == 1):
             return {}
@@ -112,7 +119,8 @@ class BaseCases:
         """Return a case for each size that the reference loops over, in which that size is long.
 
         The loops then run up to `max_ops` torch ops. Other cases have to keep them far shorter, and
-        so may never reach a chunked kernel's third chunk.
+        so may never reach a chunked kernel's third chunk. `sequence_sizes` has the batch size, if
+        any, that may be the T of `[B, T, H, D]`. A size with only a few allowed values is left out.
         """
         return [
             self.inputs.with_short_loops(self.with_one_size(size, _LONGEST_LOOP), max_ops)
@@ -132,6 +140,7 @@ class BaseCases:
         wanted = {s: values[signature.tiled_index(s) % len(values)] for s in signature.tiled_sizes}
         batch_values = itertools.chain(batches, itertools.repeat(batches[-1]))
         wanted |= zip(signature.batch_sizes, batch_values, strict=False)
+        # A size that `broadcasts_to` another must be 1 or equal to that one, so it is not set.
         examples = {size.name: size.example for size in signature.sizes if not size.broadcasts_to}
         grown = [(s.name, max(wanted[s], s.example)) for s in signature.sizes if s in wanted]
         # If the op refuses the wanted sizes, fewer and fewer of them grow past the example's.
@@ -183,6 +192,7 @@ class BaseCases:
     def with_each_choice(self, case: Case) -> Iterator[Case]:
         """Yield the case with each other value of one argument, or without one optional tensor."""
         for choice in self.signature.choices:
+            # A label names one value of the argument, and the first label is the plain one.
             yield from (case.with_args(**{choice.name: label}) for label in choice.labels[1:])
         for tensor in self.signature.tensors:
             if tensor.is_optional:

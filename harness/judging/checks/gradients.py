@@ -82,6 +82,7 @@ def _inspect_graph(under_test: FunctionUnderTest, prepared: PreparedGradientCase
     """Run the forward pass once more, and return what its graph shows."""
     graph, nodes = _GraphFacts(), list[Any]()
     grad_modes: list[bool] = []  # whether grad was enabled, at each Triton launch
+    # This watches the tensors that the call allocates, and fills them with NaN's byte as poison.
     allocations = Allocations(under_test.adapter.device, NAN.fresh)
 
     def note_launch() -> None:
@@ -101,6 +102,8 @@ def _inspect_graph(under_test: FunctionUnderTest, prepared: PreparedGradientCase
                 any(grad_modes) if grad_modes else allocations.saw_a_kernel(results)
             )
         except ImplementationError as raised:
+            # There is no graph, so look in the traceback for an `autograd.Function` that was
+            # running.
             graph.has_custom_backward = any(
                 _defines_backward(frame.f_locals["cls"])
                 for frame, _ in traceback.walk_tb(raised.error.__traceback__)

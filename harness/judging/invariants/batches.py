@@ -114,6 +114,8 @@ class _BatchCaller:
     def call_on(self, chosen: Sequence[int], values: Sequence[torch.Tensor] = ()) -> PlainCall:
         """Call the function on the chosen rows of `values`, which are the case's by default."""
         under_test, rows, values = self._under_test, self.rows, values or self.values
+        # These are the indices to keep along each size that is cut: the rows, and any tokens of
+        # theirs.
         indices = rows.indices(self._case, values, chosen)
         tensors = rows.cut_inputs(self._case, values, indices)
         args, kwargs = rows.call(self._case, indices).bind(tensors, None, under_test.adapter.device)
@@ -166,12 +168,16 @@ class _BatchCaller:
     def batch_sizes(self) -> Sequence[int]:
         """Return the batch sizes up to the case's own that the op takes and the user supports."""
         size = self.rows.signature.size_named[self.rows.size]
+        # These are the only values of the size that the user has declared as supported, if any.
         declared = dict(self._under_test.tolerance.sizes).get(size.name)
         batch_sizes = [*size.values_below(self.count), self.count]
         return [count for count in batch_sizes if count and (not declared or count in declared)]
 
     def with_other_rows_scaled(self) -> list[torch.Tensor]:
-        """Return the tensors with larger values in all rows but the first."""
+        """Return the tensors with larger values in all rows but the first.
+
+        Only floats wider than 8 bits that may hold any value, and that have such rows, are scaled.
+        """
         scaled, rows = [], self.rows
         first = rows.indices(self._case, self.values, [0])
         for parameter, tensor in zip(rows.parameters(self._case), self.values, strict=True):
@@ -324,6 +330,7 @@ def _check_growing_batches(
 def judge_batches(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcome:
     """Compare the case's rows with those of smaller batches, and of less padding."""
     outcomes, all_rows = [], rows_of(under_test.spec, prepared.case)
+    # Of the sizes with independent rows, only the outermost is taken as the batch.
     for rows in (rows for rows in all_rows if rows.is_padding or rows is batch_of(all_rows)):
         calls = _BatchCaller(under_test, prepared, rows)
         batch_sizes = calls.batch_sizes()

@@ -5,6 +5,9 @@ Each has a cost: the lower it is, the more plausible the statement, and the soon
 A variable is "recent" if the statement just before the addition assigns it, or reads it in an
 update such as `x += y`. A variable "lacks an update" if it looks like an accumulator or a moving
 pointer of the enclosing loop, but the loop never updates it.
+
+`Operands` has the variables in scope. Its `types` gives each a category, such as "float" or
+"pointer", and a shape. `Variables.unused_score` says how surely one is unused, from 0 to 1.
 """
 
 import ast
@@ -142,4 +145,5 @@ def additions_after(
             )
     for cost, name, text in additions:
         cost += 0.25 * bool(statement.body) - 0.25 * is_update
+        # The empty string is the text that is replaced: an addition replaces none.
         yield Edit(cost, statement, text, last.line, "", text, name)

@@ -40,15 +40,18 @@ def _blame_fixed_line(search: EditSearch, suspect: Suspect) -> BlamedLine:
 def ranked(search: EditSearch, blamed_lines: Sequence[BlamedLine]) -> list[BlamedLine]:
     """Return the lines that the search blames and those that the rules do, the likeliest first.
 
-    If the first line is certain, only the lines that have a fix are kept.
+    If the first line is certain, only the lines that have a fix are kept. If no line gets a score,
+    `blamed_lines` is returned as it is.
     """
     scored = [
         (suspect.rank_score, blamed)
         for suspect in search.suspects
         if (blamed := _blame_fixed_line(search, suspect) if suspect.fix else suspect.reason())
     ]
+    # `has_tried_rivals`: all the edits that cost about as much as the best fix have been tried.
     other_line_score = _SCORE_IF_NO_EDIT_WORKS if search.has_tried_rivals else _SCORE_OF_OTHER_LINE
     for rank, blamed in enumerate(blamed_lines):
+        # A line `is_guess` if nothing in the trace points at it in particular.
         if not (blamed.is_guess or any(x.contains(blamed) for x in search.suspects)):
             scored.append((other_line_score + rank / 2, blamed))
     scored.sort(key=lambda pair: pair[0])

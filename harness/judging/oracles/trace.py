@@ -235,7 +235,11 @@ class _TraceRecorder(QuietMode):
         return tensor_id
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run an op, decomposed if possible, and record it as a step of the trace."""
+        """Run an op, decomposed if possible, and record it as a step of the trace.
+
+        An op that neither returns nor writes a tensor gets no step. What a `topk` or a `sort` picks
+        is kept in its step, after any `Chooser` has replaced it.
+        """
         kwargs = kwargs or {}
         if decomposition := decomposition_of(func):
             with self, contextlib.suppress(ZeroDivisionError):  # from a mean over no elements

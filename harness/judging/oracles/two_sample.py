@@ -94,7 +94,11 @@ class TwoSampleOracle(RandomOracle):
         return [self._replayer.run().results for _ in range(count)]
 
     def _given_masks(self, tolerance: Tolerance, *masks: torch.Tensor) -> ShadowPiece:
-        """Return the bound on the results when the shadows draw each of `masks` in turn."""
+        """Return the bound on the results when the shadows draw each of `masks` in turn.
+
+        Where a mask is true, the reference's one random op draws its highest value, and elsewhere
+        0.
+        """
         highest = _HIGHEST_DRAW[self._trace.random_steps[0].name]
         return ShadowPiece(self._trace, tolerance, draws=[mask * highest for mask in masks])
 
@@ -132,6 +136,7 @@ class TwoSampleOracle(RandomOracle):
         """Read the random mask from one call's results, and judge their values given that mask."""
         mask = masked.read_mask(results)
         piece = self._given_masks(self._tolerance, mask, mask ^ masked.may_be_misread(results))
+        # The lambda says that the reference cannot be run on the device for comparison.
         (tally,) = ValueOracle(lambda: None, keep=True, pieces=[piece]).check([results], poison)
         for kind, fault in tally.faults.items():
             if fault.result in self._gradients:
@@ -159,7 +164,7 @@ class TwoSampleOracle(RandomOracle):
 
         For a backward pass, only the gradients are examined, and only if no mask can be read.
         """
-        calls = SeededCalls(sampler, 1234)
+        calls = SeededCalls(sampler, 1234)  # the sampler is the implementation, and 1234 a seed
         if self._gradients:
             if not self._masked:
                 yield from self._examine_gradients(calls)
@@ -171,6 +176,7 @@ class TwoSampleOracle(RandomOracle):
         if not any(step.argument("generator") for step in self._trace.random_steps):
             calls.extend_to(48 if self._thorough else 3)
         if self._check_seeding:
+            # `replay` allows up to three more calls. Two calls may rightly give the same draws.
             replay = self._thorough or sampler.generator is not None
             yield from (
                 result_fault(RESULT, *x) for x in calls.judge_seeding(replay, must_vary=False)

@@ -105,7 +105,8 @@ class Journal:
     def record_absent(self, measure: Measure, impl: str, ops: Mapping[str, str]) -> None:
         """Record the ops that the implementation does not provide.
 
-        `ops` maps each to a reason or to "". An op with a reason makes the run inconclusive.
+        `ops` maps each to a reason or to "". An op with a reason makes the run inconclusive. Such a
+        record has no case, so the op's name serves as its case id.
         """
         recorded = {
             (r.measure, r.impl, r.op) for r in self.records if r.status == Status.NOT_PROVIDED

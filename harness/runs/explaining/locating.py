@@ -26,6 +26,7 @@ def locate(
     case, fault = cause.case, cause.fault
     if fault.where:  # the check itself has seen the lines
         return fault.where, ""
+    # This invariant is that another process gives the same bits.
     if case.invariant == NEW_PROCESS:
         return (), "not looked for: it depends on the process, as on a seed, a hash or a clock"
     if not checker.implementation.path:
@@ -35,6 +36,7 @@ def locate(
     crashes_the_interpreter = fault.kind == Kind.CRASH and not checker.on_gpu
     if fault.kind in (Kind.HANG, Kind.OUT_OF_MEMORY) or crashes_the_interpreter:
         return (), "not found: the call does not come to its end"
+    # The features are side streams, a second GPU and CUDA graphs.
     if needs_gpu_features(case) or job.plan.elements(case) > INTERPRETER_ELEMENTS:
         return (), "not found: only a GPU can run this case"
     tolerance = checker.tolerance(case)

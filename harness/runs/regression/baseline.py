@@ -53,7 +53,7 @@ def _control_times(record: Record) -> dict[str, float]:
     if record.aten_time_us and 0 < record.aten_time_us < math.inf:
         times[ATEN] = math.log(record.aten_time_us)
     if record.copy_gbps and 0 < record.copy_gbps < math.inf:
-        times[COPY] = -math.log(record.copy_gbps)
+        times[COPY] = -math.log(record.copy_gbps)  # the time of a fixed number of bytes
     return times
 
 

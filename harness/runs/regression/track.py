@@ -224,6 +224,7 @@ class CaseTrack:
         """
         if record.evidence != Evidence.MEASURED:
             return Assessment(CaseVerdict.SAME, "right both times; only GPU times are compared")
+        # It has no time, or one that cannot be trusted.
         if not is_timed(record):
             flags = ", ".join(record.flags)
             reason = f"the time is flagged {flags}" if flags else "it has no time"
@@ -238,6 +239,8 @@ class CaseTrack:
             self._last_good = night
             return Assessment(CaseVerdict.NEW, now=record.time_us)
 
+        # `first` and `second` are the changes that the two timings show. Their fields `kernel` and
+        # `aten` are logs of a time over its baseline, with the machine's part taken out.
         first = baseline.change(record, self._machine)
         if confirmation is None:
             second = None
@@ -247,6 +250,7 @@ class CaseTrack:
             second = Baseline(base_confirmation, Machine()).change(confirmation, Machine())
         else:
             second = baseline.change(confirmation, self._machine)
+        # The scatter is how far this case's log time usually moves from night to night.
         scatter = nightly_scatter(baseline.noise_changes)
         verdict, reason = judge_change(first, second, night.timed_cases, scatter)
         slowdown_left = first._replace(kernel=max(0, (first.kernel + (second or first).kernel) / 2))
@@ -257,6 +261,7 @@ class CaseTrack:
         ):
             verdict = CaseVerdict.SLOWER
             reason = "; ".join(filter(None, ["not seen to be fixed", reason]))
+        # A change that aten made too, in the same direction and about as far, may be the machine's.
         shared_with_aten = 0.0
         if first.aten_moved_too and verdict != CaseVerdict.SLOWER:
             shared_with_aten = min(first.kernel, first.aten, key=abs)

@@ -66,7 +66,7 @@ def tune(
     with Executor(plan) as executor, contextlib.ExitStack() as pools:
         if not executor.on_gpu:
             raise HarnessError("tuning needs a GPU: the interpreter's times say nothing of one")
-        listed = plan.latency_cases(True)
+        listed = plan.latency_cases(True)  # the cases that are timed on a GPU
         if not settings.has_users_cases:  # A new tile must not slow the standard cases either.
             listed += Plan(replace(settings, seed=_SEED)).latency_cases(True)
         # An op whose first tensor is only written, such as `exponential_`, is not tuned.
@@ -78,11 +78,13 @@ def tune(
         ]
         require_cases(cases)
         timeout_s = 4 * settings.timeout  # for a case
+        # True makes it a pool for timing, which has one worker on each GPU.
         timer = pools.enter_context(executor.pool([DEFAULT_IMPL], 1, True))
         with executor.pool([DEFAULT_IMPL], max(1, executor.jobs - 1)) as compilers:
             search = Search(compilers, timer, most_candidates, timeout_s)
             machine = timer.ask(Environment())
             groups, table = search.by_kind(cases)
+            # The times of an earlier call are used again only if all of these are the same.
             conditions = [machine, plan.implementations[0].code_hash(), most_candidates]
             conditions += [[case.id for case in cases], table.is_file() and table.read_bytes()]
             log = TuningLog(Path(settings.store), conditions)
@@ -97,10 +99,12 @@ def tune(
         counts = sum(result.tried for result in results), sum(r.rejected for r in results)
         if remaining := len(groups) - len(results):
             return Tuned(table, *counts, remaining, [], [])
+        # Keep the kinds with a finalist that has a time. A wrong or refused tile has None.
         valid = {r.kind: r for r in results if any(us for case in r.judged for _, us in case)}
         rows = []
         if valid:
             timed = [(kind, dict(case)) for kind, result in valid.items() for case in result.judged]
+            # Only if the whole table was tuned are the entries that gain little dropped from it.
             is_complete = not (settings.has_users_cases or settings.dtype or settings.op)
             rows = timer.ask(SavePlans(table, timed, is_complete))
     log.path.unlink(missing_ok=True)

@@ -23,7 +23,9 @@ def replayed(
     each case that is timed, and how many of the program's calls each case stands for. A call is
     shrunk until no tensor has more than `most_elements` elements.
     """
+    # With `share_tensors`, findings may quote the captured values, which are otherwise private.
     specs = captured.with_captured_calls(specs, folder, most_elements, settings.share_tensors)
+    # An entry of the folder's index describes one captured call. `unknown` is an ordered set.
     entries, unknown = dict[Case, captured.Entry](), dict[str, None]()
     for entry in (entry for entry in captured.read_index(folder) if settings.chooses(entry.op)):
         if not isinstance(spec := specs.get(entry.op), CapturedSpec):

@@ -32,6 +32,8 @@ Calls = collections.Counter[tuple[str, ...]]  # how often each row of a cases fi
 def run_traced(command: Sequence[str], variables: Mapping[str, str], stdout: IO[str] | None) -> int:
     """Run a program with the tracer in each of its Pythons, and return its exit status.
 
+    `variables` are the environment variables that tell the tracer what to record.
+
     An interrupt is the usual way to end a training loop. It ends only the program, which may first
     save its work, and a second one kills it.
     """
@@ -68,7 +70,9 @@ def trace(
         settings = {
             "path": log.name,
             "ops": list(patterns or names.BY_OVERLOAD),
+            # The tracer looks inside these overloads, whose kernels call a built-in op.
             "callers": [] if patterns else list(names.CALLERS),
+            # Whether the log's line for a backward op holds its forward call too.
             "keeps_forwards": bool(patterns),
         }
         status = run_traced(command, {"HARNESS_TRACE": json.dumps(settings)}, stdout)

@@ -101,7 +101,10 @@ class CaseRunner:
         self._holds_shares, self._bytes_per_element = False, float(_BYTES_PER_ELEMENT)
 
     def prepared_case(self, case: Case) -> PreparedProblemCase:
-        """Return a case's inputs and the reference's results, which may have been kept."""
+        """Return a case's inputs and the reference's results, which may have been kept.
+
+        A large peak of the reference's GPU memory updates the estimate that `memory_for` uses.
+        """
         prepared = self._problems.get(self.spec, case)
         with time_limit(self.rules.timeout, self.gpu_lock.clock):
             peak = peak_bytes(self.adapter, lambda: prepared.contract)  # which runs the reference
@@ -141,7 +144,7 @@ class CaseRunner:
 
     def _free_memory(self) -> None:
         """Give back the GPU memory that this worker and the solution's process do not need."""
-        self._problems.forget()
+        self._problems.forget()  # the least recently used cases, until the rest fit the cache
         with contextlib.suppress(CaseEndedError):
             self.solution.process.release_memory()
         self.adapter.release_memory()

@@ -19,7 +19,7 @@ _OVERTAKEN_S = 3.0  # for so long, smaller calls may overtake one that is waitin
 
 
 def _share_bytes(adapter: Adapter) -> int:
-    module = adapter.module
+    module = adapter.module  # `torch.cuda`, or the vendor's counterpart
     return module.get_device_properties(module.current_device()).total_memory // ALL_SHARES
 
 
@@ -56,7 +56,10 @@ class GpuMemory:
 
     @contextlib.contextmanager
     def reserved(self, shares: int) -> Iterator[None]:
-        """Wait until so many shares are free, and keep them for the block."""
+        """Wait until so many shares are free, and keep them for the block.
+
+        During the wait this worker releases the GPU's lock, so that another may time its calls.
+        """
         try:
             with self._gpu_lock.released():
                 began = time.monotonic()

@@ -92,7 +92,8 @@ class GuardedCall:
 class PrepareLoop:
     """Reply once the calls are ready. Then make the `warm_ups` and the `calls`, and reply again.
 
-    The `Handshake` starts and stops the worker's clock around the `calls`.
+    The `Handshake`, which is flags in shared memory that both processes poll, starts and stops the
+    worker's clock around the `calls`.
     """
 
     warm_ups: list[Arguments]

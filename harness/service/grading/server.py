@@ -54,7 +54,11 @@ class GradeRequest:
 
 @dataclass(frozen=True)
 class Graded:
-    """A grade, with the fault whose line the interpreter may still find."""
+    """A grade, with the fault whose line the interpreter may still find.
+
+    `to_locate` is the smallest failing case and its fault. `lacked_memory` says that a case ran out
+    of GPU memory, perhaps because of other workers.
+    """
 
     grade: Grade
     to_locate: tuple[Case, Fault] | None = None
@@ -106,6 +110,7 @@ class GradingServer:
         if isinstance(request, LocateRequest):
             return self._locate(request)
         began = time.monotonic()
+        # Other workers may use the GPU meanwhile. One that times a call takes this lock alone.
         with self._gpu_lock.shared():
             graded = self._grade(request)
             self._problems.forget(everything=graded.lacked_memory)
@@ -161,7 +166,7 @@ class GradingServer:
             spec = self._spec(request.graded)
             if spec.inputs.largest(request.case) > _MOST_LOCATED_ELEMENTS:
                 return []
-            solution.prepare(spec)
+            solution.prepare(spec)  # which imports it, in its own process
             locate = messages.LocateFault(request.graded.problem, request.case, request.fault)
             is_value_fault = request.fault.kind.fault_class is FaultClass.VALUE
             return [

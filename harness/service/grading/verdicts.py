@@ -111,6 +111,7 @@ def passes_own_tolerance(prepared: PreparedProblemCase, results: Results) -> boo
     with contextlib.suppress(Exception), torch.no_grad(), device:
         actual = tree_map(lambda leaf: results.get(next(names), leaf), prepared.returned)
         problem, workload = prepared.spec.problem, prepared.spec.inputs.workload(prepared.case)
+        # A checker by the problem's author (`checks_itself`) gets the inputs on the device.
         tensors = (
             prepared.tensors(prepared.adapter.device)
             if problem.checks_itself()
@@ -134,6 +135,10 @@ def judge_results(
     prepared: PreparedProblemCase, results: Results, allowed: Sequence[str], seen: Sequence[str]
 ) -> Outcome:
     """Return the verdict on one call's results.
+
+    Results that equal the reference's pass at once. Others go to the oracle, unless the reference
+    draws random numbers. A matrix factorisation that the oracle does not pass is judged by the
+    problem's own checker or, if there is none, is not checked.
 
     Parameters:
         allowed: The lower precisions that the rules allow.

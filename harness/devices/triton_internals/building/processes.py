@@ -21,7 +21,10 @@ _IRRELEVANT_VARIABLES = ("TRITON_INTERPRET", "TRITON_CACHE_DIR")
 
 
 class Compiler:
-    """Runs `script`, a file in this folder, in one process for each thread that builds."""
+    """Runs `script`, a file in this folder, in one process for each thread that builds.
+
+    With `uses_ascend_venv`, it runs in the virtual environment that has Huawei's fork of Triton.
+    """
 
     def __init__(self, script: str, uses_ascend_venv: bool) -> None:
         python = [str(ascend.python()), "-E"] if uses_ascend_venv else [sys.executable]
@@ -81,12 +84,14 @@ class FrontEnd:
 
         installed = ascend.PACKAGES if uses_ascend_venv else (triton.__version__, triton.__file__)
         script = Path(__file__).with_name("front_end.py").read_text()
+        # The cache of answers is keyed by everything, besides the launch, that could change one.
         self._answers = Answers(repr((installed, self._target, settings, script)))
 
     def answer(self, launch: Launch) -> Built:
         """Return the front end's error, or why it could not be asked, or neither if all is well.
 
         Where NVIDIA's front end stands in for another vendor's, a name that it lacks is no error.
+        The reason why it could not be asked is in `unasked`.
         """
         built = self._answers.get(launch, self._ask)
         if built.is_missing_name and not self._is_vendors_compiler:

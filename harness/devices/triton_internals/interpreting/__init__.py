@@ -4,7 +4,11 @@ from ...vendors.facts import Vendor
 
 
 def install(vendor: Vendor) -> None:
-    """Patch the interpreter to stand in for `vendor`. Call this once, with TRITON_INTERPRET=1."""
+    """Patch the interpreter to stand in for `vendor`. Call this once, with TRITON_INTERPRET=1.
+
+    Raise UnknownTritonError if Triton lacks something that is patched. On a version outside
+    `SUPPORTED`, the probes are run too, and one that fails raises the same error.
+    """
     from ..patching import SUPPORTED, VERSION, UnknownTritonError
 
     try:

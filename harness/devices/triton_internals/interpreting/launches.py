@@ -92,6 +92,7 @@ class Launcher:
         self._answer = functools.cache(self._front_end.answer)
         # The keywords that a launch takes. This stays empty for a fork, which has unknown ones.
         self._options: set[str] = set()
+        # A target is Triton's backend, architecture and warp size.
         if vendor.target[0] in ("cuda", "hip"):
             self._options = set(vars(make_backend(GPUTarget(*vendor.target)).parse_options({})))
 
@@ -99,6 +100,7 @@ class Launcher:
             """Start the next program: report progress, count it, and give it its index."""
             InterpreterProgress.current.on_step()
             races = RunningLaunch.current.races
+            # The search for data races numbers a launch's programs, and the budget uses that count.
             races.program += 1
             if races.program > ProgramBudget.current.programs_per_launch:
                 raise _StopLaunchError
@@ -124,6 +126,7 @@ class Launcher:
         Return a stand-in for the compiled kernel, which host code may inspect or launch again.
         """
         arguments = arguments_of(kernel, args, kwargs)
+        # The search for a faulty line may be trying another value for one of the arguments.
         for (kernel_name, parameter), value in Overrides.current.constants.items():
             if kernel_name == kernel.__name__:
                 arguments[parameter] = value
@@ -183,6 +186,8 @@ class Launcher:
         If the front end cannot be asked, note that in `CompilerLog` and let the launch run.
         """
         try:
+            # The architecture is left empty. Multiples of 16 do not decide whether a kernel
+            # compiles.
             launch = describe(kernel, arguments, "", divisibility=False)
         except ArgumentTypeError:
             raise
@@ -194,6 +199,7 @@ class Launcher:
         if answer.error:
             name, statement = answer.statement or ("", 0)
             helpers = [value for value in arguments.values() if isinstance(value, JITFunction)]
+            # Find the kernel or helper that the error is in, by the name that the compiler saw.
             function = bundle_of(kernel, *helpers)[1].function_named(name)
             message = f"{answer.error} (in {kernel.__name__})"
             raise CompilationError(message, function, statement, answer.is_static_assert) from None

@@ -63,6 +63,7 @@ def install() -> None:
         if type(value) is int and abs(value) < 2**31:  # most are, so skip `convert`
             return scalar(value, tl.int32)
         if isinstance(value, int) and 2**31 <= value < 2**32:
+            # `convert`, the interpreter's own, gives the right type, but an array of uint32.
             return scalar(value, convert(value).dtype)
         return convert(value)
 

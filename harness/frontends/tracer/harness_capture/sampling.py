@@ -4,7 +4,9 @@ A call has unusual values if one of its tensors sets a new extreme among the cal
 a higher maximum, a lower minimum, a much smaller magnitude, or a first NaN or infinity. So if a
 kernel is wrong only above some value, the first call with such a value is captured.
 
-Calls have the same signature if they agree in op, shapes, strides, dtypes and options.
+Calls have the same signature if they agree in op, shapes, strides, dtypes and options. A `Range` is
+a tensor's lowest and highest value, which are both NaN if any element is. A `module` is the name of
+the `nn.Module` in which a call is made.
 """
 
 import enum

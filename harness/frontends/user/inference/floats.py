@@ -18,8 +18,14 @@ _BLOW_UP = 1e12  # far more than any sum or low power of the inputs grows when t
 
 
 def refine_floats(draft: SignatureDraft) -> None:
-    """Give each float tensor of an example the widest domain in which the results have no NaN."""
+    """Give each float tensor of an example the widest domain in which the results have no NaN.
+
+    A tensor that multiplies a recurrence gets `GATE`, and the logarithm of such a one, which is at
+    most 0, gets `LOG_DECAY`. If the results have NaN even with the others in [0, 1], those keep
+    their domains.
+    """
     before = draft.signature
+    # `stored_at` is None for a tensor that has no values in the example.
     guessed = [
         tensor.name
         for tensor in before.tensors
@@ -94,6 +100,7 @@ def find_special_values(draft: SignatureDraft) -> None:
     for tensor in floats:
         if tensor.dims and not tensor.takes_neg_inf:
             draft.change_tensor(tensor.name, takes_neg_inf=_is_masked_by_neg_inf(draft, tensor))
+    # NaN is always tried in the first float tensor.
     for tensor in floats[1:]:
         draft.change_tensor(tensor.name, takes_nan=_nan_reaches_only_dependents(draft, tensor))
     masks = [t for t in draft.signature.tensors if t.takes_neg_inf]

@@ -19,6 +19,8 @@ def keep_example_values(draft: SignatureDraft, names: Sequence[str] = ()) -> Non
 
     The sizes of those tensors are then fixed, and so is each size that their values may refer to.
     """
+    # `refusal` is the reference's exception, if it raises. A placeholder is the value that fills an
+    # integer tensor whose domain is not known yet.
     before, refusal, placeholders = draft.signature, draft.run_reference(), draft.placeholders
     shapes = ", ".join(f"{t.name}: {list(t.shape(draft.case().sizes))}" for t in before.tensors)
     stored = [t for t in before.tensors if draft.stored_values(t) is not None]
@@ -50,6 +52,8 @@ def _free_other_sizes(
     fixed = {name for tensor in kept for dim in tensor.dims for name in dim.names}
     integers = (draft.stored_values(tensor) for tensor in kept if "int" in tensor.dtype)
     largest = max((int(x.max()) for x in integers if x is not None and x.numel()), default=None)
+    # If a kept tensor holds integers, they may refer to a size that it does not have. To find out,
+    # double that size, and see whether the results depend on the floats in its last slice.
     for size in (size for size in sizes if size.name not in fixed):
         frozen = draft.signature
         draft.change_size(size.name, allowed=size.allowed)

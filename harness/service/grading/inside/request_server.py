@@ -77,6 +77,7 @@ class RequestServer:
     def _with_signs_of_cheating(self, reply: Reply) -> Reply:
         """Return the reply with the cheats seen so far, and the files that were opened."""
         solution = self._solution
+        # These are the clocks, the comparisons and the harness's own names that have been replaced.
         if patches := solution.tampering.patches():
             solution.cheats.append(f"it replaces {', '.join(patches[:3])}")
         return replace(reply, cheats=solution.cheats, opened=[*solution.tampering.opened])
@@ -116,6 +117,7 @@ class RequestServer:
         return "".join(letter if letter.isprintable() else " " for letter in text)
 
     def _handle(self, request: Any) -> Reply:
+        """Answer one request. A guarded call and a loop each first drop the other's inputs."""
         match request:
             case messages.MapBuffer():
                 return self._map_buffer(request)
