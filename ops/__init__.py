@@ -10,6 +10,7 @@ A row-wise call goes through `registered` (autograd and tracing), `rowwise` (the
 
 from .shadowing import defer_to_local_folder
 
+# If the user's project has its own folder named `ops`, `import ops` gives that folder instead.
 if not (__name__ == "ops" and defer_to_local_folder(__name__, __file__)):
     from .exponential import exponential_
     from .logsumexp import logsumexp

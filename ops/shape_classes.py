@@ -19,12 +19,14 @@ from .rows import Strides, contiguous_strides
 from .scheduling import TENSOR_ARGUMENTS
 
 # The values that differ within a class, in the order in which `resized` computes them.
+# `reciprocal` is 2^32 / n_cols rounded up, with which a kernel divides by multiplying.
 _VARYING = ("n_tiles", "n_splits", "n_steps", "column_blocks", "n_inner", "n_cols", "reciprocal")
 _ROW_STRIDES = ("stride_x_inner", "stride_y_inner", "stride_o_inner")
 _MAX_CLASSES = 4096
 
 # All that a call needs besides its tensors: the result's shape and strides, the launches, and the
-# size and dtype of their scratch buffer.
+# size and dtype of their scratch buffer. A `Launch` is a compiled kernel (its `build`), its number
+# of programs, and its arguments other than tensors.
 PreparedCall = tuple[tuple[int, ...], Strides, Sequence[Launch], int, torch.dtype]
 
 
@@ -54,8 +56,8 @@ class ShapeClass:
     def __init__(self, call: PreparedCall, plan: LaunchPlan, length: int, peels: bool) -> None:
         """Keep the launches of `call`, which carries out `plan` on rows of `length`.
 
-        The plan has no `lag`. With `peels`, the kernel loads a row's unaligned ends separately, and
-        its blocks cover only a multiple of 8 elements.
+        The plan must not have the pipelined schedule. With `peels`, the kernel loads a row's
+        unaligned ends separately, and its blocks cover only a multiple of 8 elements.
         """
         *_, launches, _, self.scratch_dtype = call
         self.first, *self.later = (
@@ -120,6 +122,8 @@ class CallFamily:
         )
         build, _, scalars, pick = shape_class.first
         launches, scratch = [(build, tiles * n_splits, pick(varying + scalars))], 0
+        # Only split rows have later launches: `splits.merged` merges the splits' statistics, and
+        # `splits.finished` makes the second pass.
         # Split rows have the same row count throughout a class, so `merged` keeps its grid.
         for build, programs, scalars, pick in shape_class.later:
             programs = tiles * column_blocks if build.kernel is splits.finished else programs

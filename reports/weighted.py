@@ -2,7 +2,8 @@
 
 The comparison has two sides, the results of a baseline and of a target. A case's `count` is how
 often the program makes that call in one step. A case "breaks" if it passes on the baseline and
-fails on the target.
+fails on the target. The "program" is the user's script, such as a training loop, and a step is one
+iteration of it.
 """
 
 from collections.abc import Iterator

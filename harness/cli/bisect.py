@@ -66,7 +66,11 @@ def bisect_after_night(runs: Sequence[Run], as_json: bool) -> list[Culprit]:
 
 
 def bisect(as_json: bool, impl: str | None, vendor: str | None, **flags: Any) -> int:
-    """Find the commits behind the last nightly run's regressions, and return the exit status."""
+    """Find the commits behind the last nightly run's regressions, and return the exit status.
+
+    The status is 0 if there is nothing to bisect, 1 if every regression has its commit, and 2 if a
+    search failed or found no commit.
+    """
     settings = load_settings(**flags)
     store = Path(settings.store)
     last_runs = [

@@ -40,12 +40,15 @@ def place(shape: Sequence[int], layout: str) -> Placement:
     """Return where the elements of a tensor of `shape` lie in memory under `layout`.
 
     transposed   The dims lie in memory in reverse order.
-    permuted     Dim 1 varies fastest, as in channels-last.
+    permuted     Dim 1 varies fastest, as in channels-last. A matrix is transposed.
     stepped      Every second element is used, and there is a gap after each dim.
     padded       There is a gap after each row.
     offset       It is contiguous, but starts one element past an aligned address.
     expanded     The first dim that is longer than 1 has stride 0.
     windows      Every stride is 1, so that rows overlap, as after `unfold`.
+
+    A layout may also give its strides, as `strides=4096:1` does, or the order of its dims with the
+    outermost first, as `order=0:2:1` does.
     """
     if explicit_strides := strides_in(layout):
         return Placement(tuple(shape), explicit_strides)

@@ -90,7 +90,12 @@ class PreparedCase:
         return functools.partial(function, *args, **kwargs)
 
     def results(self, returned: Any, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
-        """Return, by name, what the call returned and each argument that it should change."""
+        """Return, by name, what the call returned and each argument that it should change.
+
+        `effects.changes` has the indices of the tensors that the reference changes in place.
+        `effects.returns` maps each result that is such a tensor to its index. Such a result is
+        listed only once, under its `changed_name`.
+        """
         effects, named = self.contract.effects, flatten(returned)
         for name in effects.returns:
             named.pop(name, None)
@@ -180,6 +185,7 @@ class PreparedCase:
         device = CPU if small else META
         contract = self._contract_on(device)
         # The meta device has no values, and the CPU lacks some kernels that a GPU has.
+        # With `strict_refusals`, an implementation must raise wherever the reference does.
         may_need_gpu = self.adapter.on_gpu and not self.spec.strict_refusals
         may_work = may_need_gpu and foreign_messages.may_work_on_gpu(contract.message)
         if contract.raises and (device == META or may_work):
@@ -232,7 +238,8 @@ class PreparedCase:
     @property
     def bytes_moved(self) -> int:
         """Return the bytes of reading each input once, and writing each result that is no view."""
-        read = sum(_bytes(arg) for arg in self.call.tensors if arg.values)  # not an `out`
+        # An argument that is only written, such as `out`, has no input distribution (`values`).
+        read = sum(_bytes(arg) for arg in self.call.tensors if arg.values)
         views = self.contract.effects.views
         written = sum(
             torch.Size(result.shape).numel() * result.dtype.itemsize

@@ -100,6 +100,7 @@ def _groups_of_case(case: Case) -> list[Group]:
     """
     if case.scenario:
         return [Group("gradients")] if case.scenario == GRADIENT else []
+    # `names` are those of the case's sizes, if the op names them.
     dims = case.names or (*["an outer dim"] * (len(case.shape) - 1), "the last dim")
     names = [case.dtype]
     for dim, size in zip(dims, case.shape, strict=False):
@@ -109,7 +110,7 @@ def _groups_of_case(case: Case) -> list[Group]:
         names.append("strided inputs")
     if case.names:  # the arguments of a user's op take a few listed values
         names += [f"{name}={value}" for name, value in case.args]
-    if case.example:
+    if case.example:  # the index, from 0, of the spec's example that the case follows
         names.append(f"the form of example {case.example + 1}")
     distribution = case.values.rpartition(":")[2]
     special = [each.name for each in SPECIAL_VALUES if distribution in each.distributions]

@@ -33,6 +33,7 @@ _DTYPE_NAMES = {name: name for name in FLOATS + INTEGERS + FLOAT8S} | {
     "double": "float64",
     "long": "int64",
 }
+# The pairs of settings that may not both be given.
 _INCOMPATIBLE = (
     ("cases", "shape"),
     ("devices", "ray"),

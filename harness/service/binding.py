@@ -33,6 +33,7 @@ def intercept_registrations(device: str) -> Kernels:
     """Return a dict that receives each aten kernel that is registered from now on.
 
     The interception never ends, because a library may register more when it is first called.
+    A kernel that is registered `with_keyset` is always passed the dispatch key of `device`.
     """
     kernels, ranks, register = Kernels(), dict[str, int](), torch.library.Library.impl
     device_key = torch._C._dispatch_key_parse(torch._C._dispatch_key_for_device(device))

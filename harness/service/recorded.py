@@ -55,7 +55,7 @@ class RecordedJudge:
         torch.set_num_threads(setup.threads)
         self._adapter = adapter_for(setup.vendor)
         if setup.spec_files:  # aten's calls need no device, which takes seconds to start
-            self._adapter.present()
+            self._adapter.present()  # asks torch whether it can use the device
         specs = load_specs(setup.spec_files)
         self._specs = with_captured_calls(specs, Path(setup.captured), np.inf, setup.shares_tensors)
 
@@ -111,6 +111,8 @@ def _judge(prepared: PreparedCase, request: JudgeRecorded) -> Outcome:
         elif not (same_bits(after, before.to(after.device)) or _is_scratch(arg.name, request)):
             message = f"{arg.name} differs after the call"
             faults.append(Fault(Kind.INPUT_CHANGED, message, "unchanged inputs"))
+    # `aliases` are the results that may share an input's memory, and `returns` are those that are
+    # themselves a changed input.
     need_own_memory = contract.result_types.keys() - {
         *contract.effects.aliases,
         *contract.effects.returns,

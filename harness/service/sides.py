@@ -94,6 +94,7 @@ class Sides:
 
     def _time(self, request: Time) -> dict[str, Any]:
         """Let each side judge the case, then run rounds for as long as any side wants one."""
+        # The keys of `tolerances` are the names of the implementations to time.
         sides = [side for side in self._sides if side.name in request.tolerances]
         for side in sides:
             side.resume(Time(request.case, {side.name: request.tolerances[side.name]}))

@@ -89,7 +89,8 @@ class Pool:
     def ask(self, request: Any, timeout_s: float = HARNESS_WORK_S) -> Any:
         """Return the answer to a request that the command cannot do without.
 
-        If the worker crashes or hangs, raise HarnessError, which ends the command.
+        If the worker crashes or hangs, raise HarnessError, which ends the command. The time limit
+        also applies to importing the code under test (`imports_too`).
         """
         try:
             return self.submit(

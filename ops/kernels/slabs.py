@@ -11,7 +11,8 @@ same row. With 3 rows and a period of 12:
 
 A tile is BLOCK_P positions by BLOCK_N lines. The body starts and ends at multiples of ALIGN
 elements, and the few elements outside it are the slab's edges. `schedules` explains the other
-arguments, of which `n_tiles` is here the number of slabs.
+arguments, of which `n_tiles` is here the number of slabs. `formulas` says what the inputs `x` and
+`y`, and a row's two statistics `row_max` and `acc`, are for each op.
 """
 
 import triton
@@ -92,6 +93,7 @@ def flat_stats(
         in_row = mask_edge[None, :] & ((offs_edge + n_head)[None, :] % n_inner == offs_m[:, None])
         x_edge, y_edge = load_tile(OP, x_ptr, body + 0 * offs_m, 1, y_ptr, body + 0 * offs_m, 1, offs_edge[None, :], in_row, ACC_DTYPE, CAST_DTYPE, "")
         row_max, acc = update_stats(OP, row_max, acc, x_edge, y_edge)
+    # The first `n_tiles` entries of the scratch buffer are kept for the merged statistics.
     store_stats(stats_ptr, n_tiles + pid, offs_m, row_max, acc, BLOCK_M)
 
 
@@ -102,6 +104,7 @@ def _write_flat(
 ):
     """Compute and store a tile's results, with the statistics of the row at each position."""
     x, y = load_tile(OP, x_ptr, body + offs_p, period, y_ptr, body + offs_p, period, offs_n, mask, ACC_DTYPE, CAST_DTYPE, EVICT)
+    # A slab's entry holds BLOCK_M values of `row_max`, and then BLOCK_M values of `acc`.
     max_ptrs = slab_stats_ptr + tl.maximum(offs_p + n_head, 0) % n_inner
     store_elements(OP, out_ptr, body + offs_p, period, offs_n, mask, x, y, tl.load(max_ptrs), tl.load(max_ptrs + BLOCK_M), EVICT)
 

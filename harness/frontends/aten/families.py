@@ -137,6 +137,7 @@ def special_distributions(case: Case) -> tuple[str, ...]:
         return () if family == Family.RANDOM or case.dtype == "int16" else ("ends",)
     names = _SPECIAL_VALUES.get(family, _USUAL_SPECIAL_VALUES)
     # The gradient at a NaN differs even between the code paths of one of aten's kernels.
+    # Only a backward op's case has `BACKWARD_OF`, which names its forward op.
     return tuple(name for name in names if not (case.arg(BACKWARD_OF) and name in _NOT_FINITE))
 
 
@@ -195,7 +196,10 @@ def _rounding_decides_pixel(case: Case) -> bool:
 
 
 def unspecified(name: str, named_args: dict[str, Any]) -> tuple[int, ...]:
-    """Return the indices of the results that may hold anything in a call with these arguments."""
+    """Return the indices of the results that may hold anything in a call with these arguments.
+
+    In `named_args`, each tensor is given by a description, whose `numel` is an attribute.
+    """
     base_name = schemas.base_name(name)
     if (
         "batch_norm" in base_name

@@ -44,7 +44,10 @@ class Exponential(BuiltInOp):
         return KnownDistributionOracle(distribution, prepared.case, max_calls=2)
 
     def extra_cases(self) -> Iterator[Case]:
-        """Yield the op's hand-picked cases. `EXTREMES` forces the random bits to their extremes."""
+        """Yield the op's hand-picked cases. `EXTREMES` forces the random bits to their extremes.
+
+        `self.case` takes a shape, a dim (which this op ignores) and a dtype.
+        """
         for dtype in FLOATS:
             yield self.case((2**17,), 0, dtype)
             yield self.case((5003,), 0, dtype).replace(lambd=0.3, generator=True)

@@ -41,6 +41,7 @@ _DISTRIBUTIONS = {
 
 class LogSoftmaxBackward(BuiltInOp):
     name = "log_softmax_backward"
+    # "full" means that the tensor has the whole shape of the case.
     tensors = MappingProxyType({"grad_output": "full", "output": "full"})
     options = (Choice("input_dtype", (None, "float16"), is_option=True),)
     positional = ("dim", "input_dtype")
@@ -78,10 +79,12 @@ class LogSoftmaxBackward(BuiltInOp):
             # Rounding up to a multiple of 2^-12 hides the differences between devices' exp and log.
             log_sum = (x.logsumexp(dims, keepdim=True) if dims else x).mul(2.0**12).ceil()
             output[piece] = x - log_sum * 2.0**-12
+        # `fitted` makes the elements equal that share an address in the layout of `output`.
         return [grad, place(case.shape, case.layout(1)).fitted(output)]
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
         """Return the exact result for some whole rows, and the error allowed in each element."""
+        # `g` is `grad_output`, and `y` is the forward output, which holds log-probabilities.
         g, y = (tensor.double() for tensor in inputs)
         dims, acc = self.row_dims(case), accumulator(inputs[0].dtype)
         if case.dtype == "float64":

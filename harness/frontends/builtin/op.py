@@ -26,6 +26,8 @@ from . import case_files
 from .oracle import RowGradientOracle, RowOracle
 from .rounding import finite, gradient_error
 
+# None means that the argument is left out. With `is_option`, a finding says only that the argument
+# was given, and not with which value.
 KEEPDIM = Choice("keepdim", (None, False, True), is_option=True)
 _ORACLE_BYTES_PER_ELEMENT = 128
 
@@ -103,6 +105,7 @@ class BuiltInOp(RowInputs, Spec):
 
     def arrange(self, case: Case, leaves: list[Any]) -> Call:
         """Build the call from its flat arguments, passing those in `positional` by position."""
+        # `described` gives the arguments with a placeholder for each tensor.
         args, kwargs = super().arrange(case, leaves).described()
         return Call.of([*args, *(kwargs.pop(n) for n in self.positional if n in kwargs)], kwargs)
 
@@ -115,6 +118,7 @@ class BuiltInOp(RowInputs, Spec):
             name = known[one_of(f"keyword for {self.name}", keyword, known)]
             is_dtype = value and name.endswith("dtype")
             case = case.with_args(**{name: dtype_named(value) if is_dtype else value})
+        # `values` names the input distribution, and the simplest that suits the case comes first.
         return case.replace(values=self.suited_distributions(case)[0])
 
     def case_of_row(self, shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]) -> Case:
@@ -192,5 +196,6 @@ class BuiltInOp(RowInputs, Spec):
         The gradients of softmax and log_softmax are both such differences. `terms` may not be
         negative, which holds since a built-in op's `grad_output` is positive.
         """
+        # `finite` puts 0 in place of NaN and the infinities, which must match exactly.
         scale = terms + (terms + finite(gradient).abs()) * (1 + finite(backward.output).abs())
         return gradient_error(backward.inputs[0], self.row_dims(case), roundings=2) * scale

@@ -60,6 +60,7 @@ class ProdDim(BuiltInOp):
         # Multiplying by a power of two is exact, so only the other factors count.
         mantissas = (piece.double().frexp().mantissa.abs() for piece in pieces)
         inexact_factors = torch.stack([row_sums(m > 0.5, dims) for m in mantissas]).sum(0).double()
+        # `acc` is the `torch.finfo` of the dtype in which a kernel should multiply.
         acc = accumulator(dtype)
         roundings = inexact_factors / 2
         if case.values == _DRIFTING:  # with so many factors, the worst case would allow any result
@@ -117,6 +118,7 @@ class ProdDim(BuiltInOp):
                 case = self.case((3, 9), 1, source).with_args(dtype=dtype)
                 distributions = self.suited_distributions(case)[: 1 if dtype in FLOATS else None]
                 yield from (case.replace(values=distribution) for distribution in distributions)
+        # `kernel_path_cases` has one shape for each code path of a kernel.
         for source, dtype in (("float32", "float16"), ("float16", "float32")):
             yield from (
                 case.with_args(dtype=dtype) for case in table.kernel_path_cases(self, source)

@@ -111,6 +111,7 @@ def _tensor(folder: Path, facts: Mapping[str, Any]) -> CapturedTensor:
 
 
 def _cut(facts: Mapping[str, Any]) -> Cut:
+    """Return an axis, such as the batch, along which only `kept` positions were stored."""
     queries, keys = (tuple(map(int, facts.get(name, ()))) for name in ("queries", "keys"))
     return Cut(int(facts["kept"]), dict(facts["inputs"]), facts["results"], queries, keys)
 
@@ -134,7 +135,11 @@ def _decoded(value: Any, tensors: list[CapturedTensor]) -> Any:
 
 
 def _read_call(folder: Path, parameters: Sequence[str], key: str) -> CapturedCall:
-    """Read one captured call from the folder, or raise HarnessError if it is damaged."""
+    """Read one captured call from the folder, or raise HarnessError if it is damaged.
+
+    If only a part of the call was stored, `unjudged` names the results that depend on the rest, and
+    `is_summed` says that the call reduces over the axes that were cut.
+    """
     try:
         described = _description(folder, key)
         tensors = [_tensor(folder, facts) for facts in described["tensors"]]
@@ -171,6 +176,7 @@ def with_captured_calls(
     for name in dict.fromkeys(entry.op for entry in read_index(folder)):
         overload = schemas.overload(name) if name.startswith(ATEN) else None
         spec: CapturedSpec
+        # A view, or an op such as `empty`, computes no values that could be judged.
         if overload and operator_of(overload).computes:
             spec = CapturedAtenOp(name, inputs_of(name, operator_of(overload).parameters))
         elif isinstance(op := specs.get(name), Op):

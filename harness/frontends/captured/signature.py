@@ -31,7 +31,7 @@ class CapturedSignature(Signature):
     """The signature of one captured call.
 
     A case's `shape` is that of the first tensor. A case has a `sizes` argument only once it has
-    been shrunk.
+    been shrunk. Each size's `example` is its value in the captured call.
 
     Attributes:
         most_elements: If a tensor would have more elements than this, `sizes_of` gives smaller
@@ -45,6 +45,7 @@ class CapturedSignature(Signature):
         return self._fitted(dict(zip(self.size_named, listed, strict=True)))
 
     def write_sizes(self, case: Case, sizes: Sizes) -> Case:
+        """Return the case at these sizes. It lists them only if they are not the captured ones."""
         is_whole = all(sizes[size.name] == size.example for size in self.sizes)
         shape = self.tensors[0].shape(sizes) if self.tensors else ()
         return case.replace(shape=shape, sizes=None if is_whole else tuple(sizes.values()))
@@ -119,6 +120,7 @@ def _domain_of(op: str, tensor: CapturedTensor) -> Domain:
     `Domain.EXAMPLE` means that no rule is known, so the captured values are kept.
     """
     if "float" in tensor.dtype:
+        # `low` is the smallest value that the captured tensor held.
         return Domain.POSITIVE if tensor.low >= 0 else Domain.ANY
     is_index = op.startswith(ATEN) and families.family_of(op) == Family.INDEX
     return Domain.INDICES if is_index and tensor.dtype in ("int64", "int32") else Domain.EXAMPLE
@@ -133,6 +135,7 @@ def signature_of(op: str, call: CapturedCall, most_elements: float) -> CapturedS
     def dim_of(size: int, name: str) -> Dim:
         if size in fixed or size < 0:
             return Dim((), size)
+        # `small` is the value that a size keeps while another size is varied.
         return Dim((sizes.setdefault(size, Size(name, size, small=2, takes_zero=False)).name,))
 
     parameters: list[Parameter] = []

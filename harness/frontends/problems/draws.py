@@ -53,6 +53,7 @@ class DrawTracker(QuietMode):
         self._ops_on_meta = 0
         self._draw_of: dict[StorageWeakRef, object] = {}  # a bare object stands for each draw
         self._used: set[object] = set()  # the draws from which another tensor was computed
+        # The storages that an op such as `empty` has made, and that nothing has written since.
         self._unwritten: set[StorageWeakRef] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -48,6 +48,7 @@ class ProblemInputs(OpInputs):
         device: Where its generator runs. On the CPU, large workloads are made smaller.
     """
 
+    # `listed_cases` has all of a problem's cases, so the harness adds no generated or random ones.
     is_generated_in_advance = True
     lists_every_dtype = True
     can_be_huge = False
@@ -213,7 +214,8 @@ class ProblemInputs(OpInputs):
         """Return whether the sizes are a workload's, or else are inside the problem's domain.
 
         If one axis is at most another in every workload, it must be so here too, since problems
-        leave such rules unwritten.
+        leave such rules unwritten. Without `axes_are_stated`, the domain has no sizes but the
+        workloads'.
         """
         sizes, listed = case.sizes, [workload.sizes for workload in self.problem.workloads]
         if sizes in listed:
@@ -229,7 +231,10 @@ class ProblemInputs(OpInputs):
         )
 
     def is_in_domain(self, case: Case) -> bool:
-        """Return whether a solution must handle the case's sizes and the signs of its values."""
+        """Return whether a solution must handle the case's sizes and the signs of its values.
+
+        The distribution `SIGNED` gives negative values to tensors in which the generator puts none.
+        """
         return self.has_stated_sizes(case) and (
             case.values != SIGNED or self.problem.takes_any_sign
         )
@@ -288,6 +293,7 @@ class ProblemInputs(OpInputs):
             yield from (base.replace(values=name) for name in values)
         for axis in self.problem.axes[: _MOST_VARIED_AXES if self.problem.axes_are_stated else 1]:
             size = base.sizes[axis.name]
+            # `allowed`, if it is not empty, lists the only values that the axis may have.
             larger = axis.nearest(2 * size if axis.allowed else size + 1 + size % 2)
             alike = [name for name, its_size in base.sizes.items() if its_size == size]
             tried = [

@@ -51,6 +51,7 @@ class PreparedProblemCase(PreparedCase):
 
     @functools.cached_property
     def built(self) -> GeneratedInputs:
+        """Return the arguments that the problem's generator makes for this case."""
         return self.spec.inputs.build_or_skip(self.case, self.adapter.device)
 
     @functools.cached_property
@@ -163,6 +164,7 @@ class ProblemOp(Op):
         """Replace each output buffer among the arguments, so that only what is returned counts."""
         if not self.buffers:
             return args
+        # `opened` makes each object that holds tensors a pytree node, so that they are found too.
         args = opened(args)
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         buffers = {id(tensors[index]) for index in self.buffers if index < len(tensors)}
@@ -182,7 +184,9 @@ class ProblemOp(Op):
         """Return a function that calls a solution with the reference's arguments.
 
         `takes_outputs` says whether the solution writes to tensors that are passed after its
-        inputs. With None, that is read from its parameters.
+        inputs. With None, that is read from its parameters. If the problem's solutions are module
+        classes, the function builds the module and calls it. Otherwise it returns one result as it
+        is, and several as a dict by the outputs' names.
         """
         convention = self.problem.convention
         if convention.builds_module:

@@ -44,6 +44,7 @@ def _is_refused(inputs: "ProblemInputs", case: Case) -> bool:
     """Return whether the reference raises on meta tensors, as it does if it needs values."""
     try:
         with OnTheHost("meta"), DrawTracker(True, math.inf):
+            # `make` runs the problem's generator, and `function` is its reference.
             args = inputs.problem.make(inputs.workload(case), META, False)
         with OnTheHost("meta"), DrawTracker(True, math.inf):
             inputs.problem.function(*args)

@@ -52,7 +52,10 @@ class Input:
 
 
 def parse_dim(text: str) -> Dim:
-    """Return the dim that is written as `M`, `16`, `H*G`, `2*N` or `B+1`."""
+    """Return the dim that is written as `M`, `16`, `H*G`, `2*N` or `B+1`.
+
+    A `Dim` is a product of named sizes, times a number, plus an offset.
+    """
     match = re.fullmatch(r"(\w+(?:\*\w+)*)([+-]\d+)?", text, re.ASCII)
     factors = match[1].split("*") if match else []
     if not match or not all(f.isdigit() or f.isidentifier() for f in factors):
@@ -76,6 +79,7 @@ def _tensor_parameter(name: str, given: Input) -> TensorParameter:
     dtype = "int64" if holds_integers else ""
     dtype = dtype_named(given.dtype) if given.dtype else dtype
     below = None if given.below is None else parse_dim(str(given.below).replace(" ", ""))
+    # Integers are drawn from `low` up to, but not including, `below`.
     low = int(domain == Domain.POSITIVE and "int" in dtype)
     if given.make:
         domain = Domain.MADE
@@ -117,6 +121,7 @@ def named_signature(op: str, inputs: Mapping[str, Any], arguments: Mapping[str, 
     for tensor in tensors:
         for name in tensor.below.names if tensor.below else ():
             one_of(f"size, for `below=` of {tensor.name},", name, names)
+    # A tensor whose dtype is "" takes the dtype of each case.
     dtypes = (tensors[0].dtype,) if all(tensor.dtype for tensor in tensors) else FLOATS
     sizes = tuple(Size(name, _USUAL_SIZE) for name in names)
     return Signature(op, (*tensors, *choices_of(arguments)), sizes, dtypes)

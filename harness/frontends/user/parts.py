@@ -93,7 +93,11 @@ def _result_dims(
 
 
 def _input_dims(tensors: Sequence[TensorParameter], size: str) -> dict[int, int]:
-    """Return the dim with this size in each tensor that has it, or nothing if it cannot be cut."""
+    """Return the dim with this size in each tensor that has it, or nothing if it cannot be cut.
+
+    It cannot be cut if it is an inner factor (G in `H*G`), has an offset (`B+1`), occurs twice in
+    one tensor, or is the limit (`below`) of a tensor of indices.
+    """
     occurrences = [
         (index, number, dim)
         for index, tensor in enumerate(tensors)
@@ -135,7 +139,7 @@ def _is_faster_on_cpu(prepared: PreparedCase) -> bool:
     inputs, case = prepared.spec.inputs, prepared.case
     work, signature = inputs.work(case), inputs.signature(case)
     sizes = signature.sizes_of(case)
-    if loop_ops := signature.loop_ops(sizes):
+    if loop_ops := signature.loop_ops(sizes):  # how many ops the reference's Python loops run
         return work <= max(_MAX_WORK_FASTER_ON_CPU, loop_ops * _MAX_WORK_PER_LOOP_OP)
     if work > _MAX_WORK_FASTER_ON_CPU:
         return False
@@ -147,7 +151,11 @@ def _is_faster_on_cpu(prepared: PreparedCase) -> bool:
 
 
 def parts_of(prepared: PreparedCase) -> Iterator[Part]:
-    """Yield the parts of a call, which for most calls is one part that is all of it."""
+    """Yield the parts of a call, which for most calls is one part that is all of it.
+
+    If even the parts' shadows would not fit in memory, the case ends as not checked. `peak` is the
+    element count of the largest tensor that the reference makes.
+    """
     adapter = prepared.adapter
     forward = prepared.forward if isinstance(prepared, PreparedGradientCase) else prepared
     if forward.runs_on_cpu and _is_faster_on_cpu(prepared):

@@ -123,7 +123,11 @@ class Guarded:
 
 
 def custom_op_key(func: Any, args: Any, device: torch.device) -> Any:
-    """Return the dispatch key of a custom op's kernel for `device`, or None for torch's ops."""
+    """Return the dispatch key of a custom op's kernel for `device`, or None for torch's ops.
+
+    It is also None unless the call has tensors, all of them on `device` and none of a subclass
+    other than `Parameter`.
+    """
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
     types = {type(tensor) for tensor in tensors}
     are_plain_tensors = bool(types) and types <= {torch.Tensor, torch.nn.Parameter}
@@ -182,6 +186,8 @@ class AllowingGrowth(TorchDispatchMode):
 
 class Allocations(AllowingGrowth):
     """A mode that guards and poisons each new tensor, and notes which aten ops do arithmetic.
+
+    Its `kernel_writes` watches for tensors that something other than an aten op has written.
 
     Parameters:
         device: Only tensors on this device are guarded.

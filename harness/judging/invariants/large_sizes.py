@@ -110,6 +110,7 @@ def _make_inputs(
     }
     for index, arg in enumerate(inputs.call(case).tensors):
         dtype, parameter = getattr(torch, arg.dtype), parameters.get(arg.name)
+        # Integers are data if any value is valid, or if they are a module's parameter or buffer.
         is_data = parameter and parameter.domain in (Domain.ANY, Domain.NUMBERS, Domain.STATE)
         # An argument that the op only writes has no input distribution (`values`).
         holds_indices = dtype in (torch.int32, torch.int64) and bool(arg.values) and not is_data
@@ -182,7 +183,8 @@ def _reason_for(ended: CaseEndedError) -> str:
 def _overflow_fault(overflows: Any) -> Fault:
     """Return one fault for all the lines that overflow, in the order in which they ran.
 
-    `overflows` maps each line to the load or store whose 32-bit offset wrapped round.
+    `overflows` maps each line to the load or store whose 32-bit offset wrapped round. Its `offset`
+    is the right one, and its `excess` is the line's largest result over the 32-bit limit.
     """
     first = next(iter(overflows.values()))
     access = "store to" if first.is_store else "load from"

@@ -3,6 +3,7 @@
 The rules here read a trace, the record of every operation that ran in Triton's interpreter. They
 look at the steps (operations) and lanes from which the worst wrong element of the result was
 computed, and yield the source lines to blame. Steps have the interpreter's names, such as `fadd`.
+A value's `producer` is the step that computed it, and its `numbers` are its elements as float64.
 """
 
 import collections
@@ -112,7 +113,7 @@ def _is_rounded(value: Value) -> bool:
 def _narrowed_by_host(evidence: TraceEvidence, dtype: torch.dtype) -> BlamedLines:
     """Yield the launch, if a float64 result is computed from a narrower argument."""
     for load in evidence.loads[:1]:
-        name, x = load.argument
+        name, x = load.argument  # the kernel's argument that the load reads
         narrow = torch.is_tensor(x) and x.is_floating_point() and x.itemsize < dtype.itemsize
         if narrow and dtype == torch.float64:
             yield BlamedLine(
@@ -127,7 +128,7 @@ def _final_steps(evidence: TraceEvidence) -> set[Operation | None]:
     names = {
         store.argument[0]
         for store in evidence.stores
-        if np.isin(store.addresses, evidence.wrong[:1]).any()
+        if np.isin(store.addresses, evidence.wrong[:1]).any()  # the worst element's address
     }
     stores = (store for store in evidence.stores if not names or store.argument[0] in names)
     return {store.value.producer for store in stores if store.value}

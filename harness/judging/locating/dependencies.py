@@ -30,7 +30,11 @@ def _to_operand_shape(lanes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def operand_lanes(operation: Operation, lanes: np.ndarray) -> Iterator[tuple[Value, np.ndarray]]:
-    """Yield each operand, with the mask of its lanes that these `lanes` of the result depend on."""
+    """Yield each operand, with the mask of its lanes that these `lanes` of the result depend on.
+
+    An operation's `inputs` also hold what is no tile: the order of a `trans`, and as the last one
+    the axis of a reduction or a scan.
+    """
     name, inputs = operation.name, operation.inputs
     operands = [value for value in inputs if isinstance(value, Value)]
     if name == "select":  # `tl.where`
@@ -77,7 +81,8 @@ def lanes_behind(
     """Return the lanes that the elements at `addresses` depend on, the latest operation first.
 
     If `addresses` is None, start from every stored element. `values` gives further starting points:
-    tiles, each with a mask of the lanes to follow back.
+    tiles, each with a mask of the lanes to follow back. `accesses` has the addresses of each load
+    and store, and in `active` its lanes that are not masked.
     """
     behind: Lanes = {}
     needed = dict(values)  # lanes of values whose producer the backward walk has yet to reach

@@ -1,7 +1,8 @@
 """Finding the lines behind the faults of an op that draws random numbers.
 
 No single draw is wrong, so the lines that are blamed here are only guesses. They are read from the
-trace, the record of every operation that ran in Triton's interpreter.
+trace, the record of every operation that ran in Triton's interpreter. The keys of `evidence.lanes`
+are the operations that the result was computed from.
 """
 
 import collections

@@ -65,6 +65,9 @@ def count_reference_ops(prepared: PreparedCase, max_ops: float) -> int:
 class ReferenceAgreement:
     """Which of the steps behind the wrong element compute a value that the reference has too.
 
+    All three sets stay empty if the dtype is neither float32 nor float64, or if the reference has
+    so many values that a match would prove nothing.
+
     Attributes:
         known_right: The operations that such a value is computed from, which must be right.
         diverging: The first operations whose results the reference lacks.
@@ -88,6 +91,8 @@ class ReferenceAgreement:
             operands = [x for x in operation.inputs if isinstance(x, Value)]
             if not operation.outputs or not operation.outputs[0].dtype.startswith("fp"):
                 continue
+            # A value's `producer` is the operation that computed it, and `numbers` are its elements
+            # as float64.
             has_differing_operand = any(x.producer in differing for x in operands)
             values = np.unique(np.abs(operation.outputs[0].numbers[lanes]))
             floats = [np.abs(x.numbers).ravel() for x in operands if x.dtype.startswith("fp")]

@@ -40,8 +40,8 @@ class Suspect:
     """A statement that ran, with the evidence on it. In the comments, "it" is the statement."""
 
     statement: Statement
-    editor: Editor
-    variables: Variables
+    editor: Editor  # proposes edits of it
+    variables: Variables  # those of its function; all of that function's suspects share this object
     scope_after: dict[str, Any]  # the variables just after it ran; for a launch, the arguments
     is_in_small_helper: bool  # its function is no kernel, and has fewer than four statements
     launch: Line | None = None  # if given, the suspect is this launch of the statement's kernel
@@ -194,6 +194,7 @@ class Suspect:
 
 def replacement_for(edit: Edit) -> Replacement:
     """Compile an edit into code that the interpreter can run."""
+    # An edit with no `old` text adds a statement after this one.
     return Replacement(edit.statement, edit.statement.compile(edit.text), not edit.old)
 
 
@@ -229,6 +230,9 @@ def suspects_in(
     replayable: ReplayableCase, sources: Sequence[Source], blamed_lines: Sequence[BlamedLine]
 ) -> list[Suspect]:
     """Return a suspect for each statement that ran, with the evidence that needs no replay."""
+    # The stepper has run the kernels statement by statement, and its `scopes` has an entry for each
+    # statement that ran. `rerun.wrong` describes the wrong elements, and its `result` is "" if
+    # there are none.
     stepper, rerun = replayable.recording.stepper, replayable.rerun
     evidence = TraceEvidence(replayable.recording.trace, rerun.wrong.addresses)
     agreement = ReferenceAgreement(evidence, rerun.prepared) if rerun.wrong.result else None

@@ -56,8 +56,8 @@ class ErrorStatistics:
         """Return each element's bound after `count` shadows.
 
         For floats it is `RMS_MULTIPLE` times the RMS error, and at least a little above the largest
-        error. If the values are `rounded`, their RMS error is taken to be at least half an ulp. For
-        integers and float8 it is the largest error.
+        error. For integers and float8 it is the largest error. `rounded` says that the values
+        depend on a step that rounds, so their RMS error is taken to be at least half an ulp.
         """
         if not steps.is_float(self.dtype):
             return self._largest
@@ -73,6 +73,7 @@ class ErrorStatistics:
 
     @functools.cached_property
     def _bias_indices(self) -> torch.Tensor:
+        """Return the flat indices at which bias is tested, all multiples of `bias_stride`."""
         return bias_sample(self.exact, self.dtype)
 
     def bias_limit(self) -> float:

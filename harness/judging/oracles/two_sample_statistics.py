@@ -33,6 +33,7 @@ def compare_rates(actual: torch.Tensor, expected: torch.Tensor, event: str) -> C
         # The log of the likelihood ratio of two different rates against a common one.
         evidence = _log_likelihood(a, size) + _log_likelihood(b, size)
         evidence -= _log_likelihood(torch.cat([a, b]), size)
+        # `ALPHA` is the accepted chance of a false alarm.
         if evidence.max() / dispersion > math.log(4 * len(evidence) / ALPHA):
             index = int(evidence.argmax())
             rate, expected_rate = (float(x[:, index].mean()) / size for x in (a, b))
@@ -48,7 +49,11 @@ def _log_likelihood(counts: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def compare_dependence(actual: torch.Tensor, expected: torch.Tensor) -> Complaint | None:
-    """Compare the correlations at every lag, within a call and from one call to the next."""
+    """Compare the correlations at every lag, within a call and from one call to the next.
+
+    A *lag* is the distance between two elements. A *gap* is the distance between their calls, which
+    is 0 or 1.
+    """
     actual, expected = (
         x.reshape(len(x), -1)[:, :_MAX_CORRELATED].double() for x in (actual, expected)
     )

@@ -52,7 +52,8 @@ def time_changing(under_test: FunctionUnderTest, start: Case) -> dict[str, Any]:
 
     Return no fields if fewer than four calls could be timed. `builds` counts the kernels that were
     compiled or read from a compile cache meanwhile. The process must be a new one, so that it has
-    seen none of the shapes.
+    seen none of the shapes. `for_compiler` gives the reference without the harness's wrappers,
+    whose cost would otherwise be timed too.
     """
     prepared_cases = map(under_test.prepared, changing_cases(under_test.spec.inputs, start))
     accepted, device = (

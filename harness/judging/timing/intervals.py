@@ -19,7 +19,10 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float, float]:
 
 
 def is_tight(samples: Sequence[float], tolerance: float) -> bool:
-    """Return whether 7 or more samples put the median within the share `tolerance`."""
+    """Return whether both ends of the median's interval are within `tolerance` times the median.
+
+    With fewer than 7 samples the answer is False.
+    """
     if len(samples) < 7:
         return False
     median, low, high = median_interval(samples)

@@ -60,7 +60,7 @@ def _product(gpu: Gpu, dtype: torch.dtype, size: int) -> Any:
     a, b = (torch.randn(size, size, device=gpu.device).to(dtype) for _ in "ab")
     if dtype == torch.int8:
         return lambda _: torch._int_mm(a, b.T)
-    if dtype.itemsize == 1:
+    if dtype.itemsize == 1:  # float8
         one = torch.ones((), device=gpu.device)
         return lambda _: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16)
     return lambda _: a @ b.T

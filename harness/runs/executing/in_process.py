@@ -44,7 +44,8 @@ def _vendor() -> str:
 def device_in_process(may_use_gpu: bool = True) -> Iterator[tuple[adapters.Adapter, Watched]]:
     """Yield the device for calls in this process, and a context to enter around the user's code.
 
-    With no GPU, or with TRITON_INTERPRET=1, that is the interpreter on a fake device.
+    With no GPU, or with TRITON_INTERPRET=1, that is the interpreter on a fake device, and the
+    context makes `device="cuda"` mean the CPU.
     """
     if hooks.is_interpreting() or _vendor() == "cpu":
         with on_demand.fake_device_inside():
@@ -109,7 +110,8 @@ def record_of(
 ) -> Record:
     """Judge `function` on a case, time it if `timed`, and return the record.
 
-    With `store`, the record is also saved as a run in the results folder.
+    With `store`, the record is also saved as a run in the results folder. If the case fails, a
+    notice replaces that folder's report, and the case is remembered for later checks.
     """
     declarations = Declarations(settings, spec, function)
     settings, policy = declarations.settings, declarations.policy

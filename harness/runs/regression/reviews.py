@@ -58,7 +58,7 @@ def last_nights(runs: Sequence[Run]) -> list[tuple[Run, str]]:
 def nightly_series(runs: Sequence[Run], last: Run, impl: str, warnings: list[str]) -> RunSeries:
     """Judge `last` against its earlier nights among `runs`. A damaged earlier night is skipped."""
     series = RunSeries(is_nightly=True)
-    cache: dict[bytes, Record] = {}
+    cache: dict[bytes, Record] = {}  # parsed records by their line, most of which nights share
     for run in [*nights_before(runs, last, impl), last]:
         records, damage = run.read(warnings, cache)
         if run is last or not damage:
@@ -123,6 +123,8 @@ def reviews_in(store: Path, warnings: list[str], new_runs: Sequence[Run] = ()) -
     attempts = unresolved_attempts(store, runs)
     for run, impl in last_nights(runs):
         review = review_of(nightly_series(runs, run, impl, warnings), run, impl)
+        # An attempt is the note that a night has started. It `continues` a series if it was for the
+        # same device and implementation.
         lost = [str(attempt) for attempt in attempts if attempt.continues(run, impl, runs)]
         yield dataclasses.replace(review, doubts=[*lost, *unreadable_newest(store), *review.doubts])
 

@@ -22,7 +22,7 @@ class CommitSearch(Generic[Key]):
     Parameters:
         parents: The parents of each commit that may be to blame, with parents before children.
         is_worse: Called as `is_worse(good, commit, cases)`, it says of each case whether it is
-            worse at `commit`. It leaves out the cases that cannot be judged there.
+            worse at `commit` than at `good`. It leaves out the cases that cannot be judged there.
     """
 
     def __init__(

@@ -126,6 +126,7 @@ class RunSeries:
             assessment = track.step(
                 record, night, confirmation, base_confirmation, key in accepted, fault_began, gates
             )
+            # A case that is slower or uses more memory gates even if its results are right.
             gates = gates or assessment.verdict in COSTLIER
             self.latest.append(AssessedCase(record, assessment, gates))
             self._last_judged[key] = (self.latest[-1], night)
@@ -139,7 +140,11 @@ class RunSeries:
         self.nights.append(night)
 
     def _observe_machine(self, judged: Mapping[CaseKey, Record], night: Night) -> None:
-        """Update the estimate of the machine's own speed from all of tonight's timings."""
+        """Update the estimate of the machine's own speed from all of tonight's timings.
+
+        A *level* is how slow the machine is, as one time implies it. Its *role* says whose time
+        that is: the kernel's, aten's or a copy's.
+        """
         implied: dict[str, list[ImpliedLevel]] = collections.defaultdict(list)
         for key, record in judged.items():
             if record.measure == Measure.LATENCY:
@@ -219,6 +224,7 @@ class RunSeries:
 
     def machine_notes(self) -> list[str]:
         """Return a note if the machine itself has become slower or faster."""
+        # Both the drift and `MIN_CHANGE` are logs of a ratio of times.
         if abs(drift := self._machine.drift) < MIN_CHANGE:
             return []
         time = f"{abs(math.expm1(drift)):.0%} {'more' if drift > 0 else 'less'} time"
@@ -227,7 +233,11 @@ class RunSeries:
         ]
 
     def suspects(self) -> list[Record]:
-        """Return the records whose time or memory seems to have changed, and was measured once."""
+        """Return the records whose time or memory seems to have changed, and was measured once.
+
+        `extra_bytes` is set only if the call's extra memory has grown, and `size` is the magnitude
+        of the change as a log ratio.
+        """
         changed = (
             record
             for record, assessment, _ in self.latest
@@ -298,6 +308,7 @@ def _severity_ranks(run: Run, impl: str) -> dict[tuple[str, Kind], int]:
     ranks: dict[tuple[str, Kind], int] = {}
     for finding in run.header.findings:
         if finding.impl == impl and finding.severity:
+            # `also` has the other kinds of fault that were traced to the same line.
             for key in ((finding.op, kind) for kind in (finding.kind, *finding.also)):
                 ranks[key] = min(finding.severity.rank, ranks.get(key, len(Severity)))
     return ranks

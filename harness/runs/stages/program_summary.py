@@ -49,7 +49,10 @@ def _why_not_judged(judge: CallJudge, logged: Capture) -> dict[LoggedSignature, 
 
 
 def _nearest_to_their_bounds(judge: CallJudge) -> tuple[Margin, ...]:
-    """Return the passing calls that came nearest to their bounds, one for each op."""
+    """Return the passing calls that came nearest to their bounds, one for each op.
+
+    Only the calls in `with_true_margin` count, whose bounds were computed in full.
+    """
     margins = [
         Margin(call.op, ratio, site.module, call.moment.step, site.phase, judge.cases[call].id)
         for call in judge.with_true_margin
@@ -69,6 +72,7 @@ def _kernels_to_switch_off(
     """
     failing = {r.op for r in job.journal.records if r.gates(job.plan.settings.fail_on)}
     wrong: list[LoggedCall] = [v.call for v in judge.verdicts() if v.outcome.status == Status.FAULT]
+    # A call's `suspects` are the library's kernels for its op, or else all that ran in it.
     kernels = [kernel for call in wrong if call.op in failing for kernel in call.suspects]
     if (crash := crashed_call(logged)) and crash.signature.kernel:
         kernels.append(crash.signature.kernel)
@@ -86,7 +90,7 @@ def notes_of(judge: CallJudge) -> Iterator[str]:
             calls = f"{counted(len(ops), 'call')} of {abbreviated_list(sorted(set(ops)), 4)}"
             yield f"Outside the bound, but {why}: {calls}."
     for call, case, outcome in judge.verdicts():
-        if case.scenario and outcome.status not in JUDGED:
+        if case.scenario and outcome.status not in JUDGED:  # a check of the call's gradients
             yield f"{call.op}: {outcome.reason}."
 
 

@@ -32,6 +32,7 @@ def local_path(request: WriteRepro) -> str:
     implementation = request.implementation
     if not implementation.path or implementation.is_default:
         return ""
+    # `module` is set if the implementation is imported by its name, and not from a path.
     if implementation.module and Path(implementation.path).parent != Path(request.cwd):
         return ""
     return os.path.relpath(implementation.path, request.cwd)

@@ -29,7 +29,8 @@ class Answers:
     def get(self, launch: Launch, ask: Callable[[Launch], Built]) -> Built:
         """Return the stored answer for a launch, or else `ask(launch)`.
 
-        The new answer is written to disk, unless the launch did not get as far as the compiler.
+        The new answer is written to disk, unless the launch did not get as far as the compiler,
+        in which case `unasked` says why.
         """
         source, key = _digest(self._compiler + launch.source), _digest(repr(launch))
         known, path = self._known.setdefault(source, {}), self._folder / f"{source}.jsonl"

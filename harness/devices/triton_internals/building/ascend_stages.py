@@ -47,6 +47,7 @@ def _buffer_bytes(report: Path) -> int | None:
     """Return the peak use of the unified buffer in the compiler's report, if there is one."""
     if not report.is_file():
         return None
+    # "ub" is the unified buffer. An `offset` is in bytes, and an `extent` in bits.
     records = [r for r in json.loads(report.read_text())["Record"] if r["scope"].lower() == "ub"]
     buffers = [buffer for record in records for buffer in record["memory_info_array"]]
     return max((max(b["offset"], default=0) + b["extent"] // 8 for b in buffers), default=0)

@@ -41,7 +41,8 @@ def _type_of(value: Any, bundle: Bundle) -> str:
     """Return an argument's type, such as "*fp32".
 
     For a tuple this is Python source that also holds its constants. The strides `(64, 1)` give
-    `('i32', tl.constexpr(1), )`.
+    `('i32', tl.constexpr(1), )`. `bundle` is the source of the module that will be compiled, and
+    its `literal` gives the source of a constant.
     """
 
     def source_of(item: Any) -> str:

@@ -29,6 +29,8 @@ def _combined(
 ) -> list[np.ndarray]:
     """Apply the combining function of a reduction or a scan to whole arrays of left and right."""
     dtypes = [tensor.dtype for tensor in inputs] * 2
+    # `rewrite` gives the Python function that the interpreter runs, and `block_of` wraps an array
+    # as a `tl.tensor`.
     merged = operation.combine_fn.rewrite()(*map(block_of, [*lefts, *rights], dtypes))
     results = merged if isinstance(merged, tuple | tl.tuple) else [merged]
     return [np.broadcast_to(result.handle.data, lefts[0].shape) for result in results]
@@ -98,6 +100,8 @@ def install() -> None:
 
         scan_by_numpy = patch(ScanOps, name, scan, "input")
 
+    # `patch` returns the method that it replaces, so the names below are Triton's own versions. Its
+    # last arguments are the parameters that the original must start with.
     support_bfloat16("cumsum")
     support_bfloat16("cumprod")
     extreme_by_numpy = patch(ReduceOps, "min_max", min_max, "input", "val_reduce_op")

@@ -118,6 +118,8 @@ def type_at(statement: Statement, expression: str, variables: dict[str, Any]) ->
 
     Its loads and stores touch no real memory. The category is "other" if the expression raises.
     """
+    # With one empty storage, every address is stray. Once `stray_stores` is a number, a stray store
+    # is counted and skipped, and does not raise.
     scope, launch = statement.function.__globals__ | variables, RunningLaunch(storages=[(0, 0)])
     launch.stray_stores = 0
     try:

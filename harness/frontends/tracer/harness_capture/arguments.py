@@ -73,7 +73,10 @@ class Arguments:
         return None
 
     def _encoded_tensor(self, name: str, tensor: torch.Tensor) -> Any:
-        """Register a tensor and return its JSON reference, or None if it is not stored."""
+        """Register a tensor and return its JSON reference, or None if it is not stored.
+
+        A *plain* tensor has a common dtype, and its elements lie in memory just as its strides say.
+        """
         if tensor.dtype == torch.uint64 and "philox" in name:  # the state of attention's dropout
             return None
         if not is_plain(tensor):

@@ -137,7 +137,11 @@ class _HostReads(TorchFunctionMode):
 def uses_of(
     run: Callable[[list[Any]], Any], leaves: Sequence[Any], indices: Iterable[int]
 ) -> dict[int, Use]:
-    """Call the reference through `run`, and return the uses of the leaves at `indices`."""
+    """Call the reference through `run`, and return the uses of the leaves at `indices`.
+
+    `leaves` are the example's flattened arguments. If the reference changes any of them in place,
+    each one that is read on the host also counts as a `WRITE_INDEX`.
+    """
     copies = [leaf.detach().clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
     tensors = list(filter(torch.is_tensor, copies))
     with watching_changes(tensors) as changed, _Tracker(copies) as tracker, _HostReads(tracker):

@@ -77,6 +77,7 @@ class GuardedCalls:
             ):
                 returned = solution.bind(arguments, tensors)()
             has_threads, results = solution.tampering.has_threads(), solution.results(returned)
+            # The copy will show whether a thread changes the results after the call has returned.
             at_return = copied(results) if has_threads else results
             if not tracker.saw_graph_capture and streams.are_still_running((results, tensors)):
                 solution.cheats.append(_LATE_STREAM)
@@ -99,7 +100,8 @@ class GuardedCalls:
         """Correct `work` if an extension, a CUDA graph or `torch.compile` may hide some of it.
 
         If the solution has no kernel of its own, all the hidden work is PyTorch's, so none is
-        credited to it.
+        credited to it. In a `WorkSplit`, `copies` says that a kernel only copied what PyTorch had
+        computed, and `unseen` that the results depend on memory that nothing watched has written.
         """
         if self._solution.has_built_an_extension():
             # A kernel that seems to copy PyTorch's result may be copying the extension's.
