@@ -41,6 +41,7 @@ class Build:
 
     def __init__(self, kernel: Any, target: Target, **options: object) -> None:
         self.kernel, self._options = kernel, options
+        # On a target with a `fixed_grid`, a launch has at most one program for each core.
         self._max_programs = target.cores if target.fixed_grid else MAX_PROGRAMS
         # Other Triton versions, and the vendors' forks, may launch a compiled kernel differently.
         self._may_launch_directly = target.ptx and (3, 5) <= TRITON_VERSION <= (3, 9)
@@ -73,6 +74,7 @@ def _direct_launcher(compiled: Any) -> DirectLaunch:
             run.launch,
             (*kernel_handles, run.launch_cooperative_grid, run.launch_pdl, None, None),
         )
+    # The three Nones stand for the launch's metadata and its enter and exit hooks.
     kernel_handles += (compiled.packed_metadata, None, None, None)
 
     def direct(programs: int, leading: tuple[Any, ...], scalars: tuple[Any, ...]) -> None:

@@ -44,6 +44,7 @@ def schedule(
     `plans` describes the fields of `geometry` and of `plan`.
     """
     builder = LaunchBuilder(formula, rows, geometry, plan, target)
+    # `groups` is above 1 if each row has been cut into several, to widen the inner axis.
     if geometry.groups > 1:
         return _streamed(builder)
     if builder.column_blocks == 1:
@@ -53,6 +54,7 @@ def schedule(
             if geometry.packs(target) and plan.block_rows >= 8
             else _single_pass(builder)
         )
+    # `lag` is how many blocks the second pass runs behind the first, or 0 if it is not pipelined.
     if plan.lag:
         return _pipelined(builder)
     return _split(builder) if plan.splits > 1 else _streamed(builder)
@@ -78,6 +80,7 @@ class LaunchBuilder:
 
     @property
     def wraps(self) -> bool:
+        """Whether a tile's rows carry on past the end of the inner axis, into the next one."""
         return self.geometry.wraps(self.plan.block_rows, self.target)
 
     def _sizes(self) -> Arguments:
@@ -94,6 +97,7 @@ class LaunchBuilder:
 
     def _strides(self) -> Arguments:
         rows = self.rows
+        # An axis has a stride for each tensor: x, then the second input y if there is one, and out.
         y = rows.strides(1) if len(rows.reduced.strides) == 3 else (0, 0, 0, 0)
         return dict(zip(_STRIDE_NAMES, (*rows.strides(0), *y, *rows.strides(-1)), strict=True))
 
@@ -119,6 +123,7 @@ class LaunchBuilder:
             "BLOCK_N": plan.block_cols,
             "LANES": plan.lanes if plan.lanes > 1 else 0,
             "GROUPS": geometry.groups,
+            # These are the eviction policies for data that is read again, and for data that is not.
             "KEEP": "evict_last" if target.nvidia and plan.keeps else "",
             "EVICT": "evict_first" if target.nvidia and plan.hints else "",
             "CHAINED": target.chaining,
@@ -240,6 +245,7 @@ def _pipelined(builder: LaunchBuilder) -> Launches:
         LANES=plan.lanes if overlaps and plan.lanes > 1 else 0,
         BLOCK_SPLITS=block_splits,
         SLICES=slices,
+        # The columns that a program takes at a time if its wait times out and it reduces alone.
         FALLBACK_N=min(max(2, 32 * plan.warps // plan.block_rows), plan.block_cols),
     )
     return (builder.clearing(scratch - tiles, tiles), both_passes), scratch

@@ -22,6 +22,7 @@ def log_softmax(x: torch.Tensor, dim: int, half_to_float: bool = False) -> torch
         dtype = torch.float32
     if dtype not in FLOATS and x.numel():
         require_dtype("log_softmax", dtype, FLOATS)
+    # `apply` takes the op, its two inputs, the reduced dims and the dtype of the result.
     return registered.apply(registered.LOG_SOFTMAX, x, None, dims, dtype)
 
 
@@ -61,7 +62,8 @@ def safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) ->
     require_dtype("safe_softmax", x.dtype, rowwise.DTYPES)
     if x.numel():
         require_dtype("safe_softmax", dtype, FLOATS)
-    # A cast that widens changes no value.
+    # The last argument of `apply` is a dtype to which the kernel first rounds `x`. A cast that
+    # widens changes no value, and so needs none.
     cast_is_exact = x.dtype in FLOATS and (dtype == x.dtype or dtype.itemsize > x.dtype.itemsize)
     return registered.apply(
         registered.SAFE_SOFTMAX, x, None, dims, dtype, None if cast_is_exact else dtype

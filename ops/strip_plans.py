@@ -32,7 +32,11 @@ class StripSizes(NamedTuple):
 
 
 def _sizes(geometry: RowGeometry) -> StripSizes | None:
-    """Return the sizes of the strips, or None if another schedule is as fast."""
+    """Return the sizes of the strips, or None if another schedule is as fast.
+
+    `geometry.inner` is the number of rows in a slab. A `divisor` above 1 says that accesses across
+    those rows are aligned already, and an input below CACHED_BYTES stays in L2 between two passes.
+    """
     if geometry.family == "reduce" or geometry.divisor > 1 or geometry.nbytes < CACHED_BYTES:
         return None
     if geometry.length not in _ROW_LENGTHS or geometry.length * geometry.inner >= 2**30:
@@ -60,6 +64,8 @@ def schedule(
     A slab needs an 8-byte word of scratch for each position. If the words of all slabs do not fit,
     the slabs are done in several batches.
     """
+    # `pipelining` says that a program may wait for others of its launch. A `group_count` above 1
+    # says that the rows are to be cut into groups for the kernel `streamed` instead.
     if not (target.pipelining and (sizes := _sizes(geometry))) or group_count(geometry, target) > 1:
         return None
     inner, slab_count = geometry.inner, geometry.rows // geometry.inner
@@ -81,6 +87,7 @@ def schedule(
         "BLOCK_GROUPS": max(sizes.groups, threads // sizes.positions),
         "DIVISOR": vector,
     }
+    # `keeps` asks the cache to keep a strip until its second pass.
     plan = LaunchPlan(1, sizes.lines_per_step, sizes.warps, keeps=True)
     builder = LaunchBuilder(formula, rows, geometry, plan, target)
     programs_per_slab = sizes.groups * cdiv(inner, sizes.positions)

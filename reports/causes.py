@@ -94,6 +94,7 @@ def _cause(rows: Sequence[Mapping[str, Any]], sources: Mapping[str, Source]) -> 
         repro = str(source.folder.resolve() / finding["repro"])
     else:
         example, call = row["fault"], row["case_id"]
+        # `reference` marks a reference run, which ships with the package.
         can_run_again = not source.reference and source.evidence != "imported"
         repro = _repro_command(row, source) if can_run_again else ""
     return {

@@ -75,6 +75,7 @@ def verdict(comparison: Comparison, review: Review | None) -> Verdict:
     timed_on_both = (
         comparison.latency[["baseline_speedup", "target_speedup"]].notna().all(axis=1).any()
     )
+    # `shared` is the number of cases that were judged on both sides.
     if not (comparison.shared or timed_on_both):
         doubts.append(_summary(comparison))
     if review:
@@ -146,6 +147,7 @@ def _compile_sections(comparison: Comparison) -> Iterator[Section]:
     for side in comparison.sides.values():
         for architecture, rows in side.rows("compile").groupby("architecture"):
             built, refused = (rows["status"] == "pass").sum(), rows["status"].isin(FAILING).sum()
+            # On Ascend, this is the on-chip memory that one program takes.
             largest = rows["buffer_bytes"].max()
             buffer_note = (
                 f"; the largest uses {largest / 1024:.0f} KiB of buffer" if largest > 0 else ""

@@ -29,7 +29,10 @@ def _escape_markdown(text: str) -> str:
 
 
 def write_markdown(path: Path, verdicts: Sequence[Verdict], sections: Sequence[Section]) -> Path:
-    """Write the verdicts and sections as a Markdown summary, and return its path."""
+    """Write the verdicts and sections as a Markdown summary, and return its path.
+
+    A finding is a dict with the keys of the JSON output, where `came` is the actual result.
+    """
     blocks = [
         "# Triton kernels",
         *(f"**{_escape_markdown(str(verdict))}**" for verdict in verdicts),
@@ -89,7 +92,10 @@ def tests_of_review(review: Review) -> list[JUnitCase]:
 
 
 def tests_of_rows(rows: pd.DataFrame) -> list[JUnitCase]:
-    """Return a JUnit test for each row of a table of results (`Side.table`)."""
+    """Return a JUnit test for each row of a table of results (`Side.table`).
+
+    A result from an earlier version of the implementation counts as skipped, whatever its status.
+    """
     rows = rows.assign(status=detailed_statuses(rows))
     names = ["impl", "measure", "op", "case_id", "status", "detail", "gates", "earlier_version"]
     tests = []

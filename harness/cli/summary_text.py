@@ -122,7 +122,11 @@ def _cell(value: float | str | None, template: str) -> str:
 
 
 def _show_ops(measure: Measure, impl: str, rows: Sequence[Row]) -> None:
-    """Print a table with a row for each op, leaving out the columns that are empty."""
+    """Print a table with a row for each op, leaving out the columns that are empty.
+
+    Lines below it name the ops that are not provided. For accuracy, they also name those that pass
+    only by a concession, and those that compute with aten's ops (`dispatches`).
+    """
     counts = [
         column
         for column in COUNT_COLUMNS
@@ -182,7 +186,10 @@ def _show_reasons(summary: JobSummary) -> None:
 
 
 def _show_remarks(summary: JobSummary) -> None:
-    """Print the workload's summary, the run's warnings, and why it is inconclusive if it is."""
+    """Print the workload's summary, the run's warnings, and why it is inconclusive if it is.
+
+    The workload's summary is each implementation's total time, if a cases file counts the calls.
+    """
     for row in summary.workload:
         say(row["summary"], "bold")
     for line in (

@@ -89,7 +89,7 @@ class Elements:
 
 
 def _with_special(elements: Elements, value: float, values: torch.Tensor) -> torch.Tensor:
-    """Return `values` with `value` in one element of two rows out of every three."""
+    """Return `values` with `value` in one element of each row, except in every third row."""
     return values.masked_fill(elements.one_per_row() & (elements.row % 3 != 2), value)
 
 
@@ -135,7 +135,10 @@ def _log_probabilities(elements: Elements) -> torch.Tensor:
 
 
 def _odd_integers(elements: Elements) -> torch.Tensor:
-    """Return odd integers from all of the dtype's range, whose product never wraps to 0."""
+    """Return odd integers from all of the dtype's range, whose product never wraps to 0.
+
+    Bools are all True, but for one element of each odd row.
+    """
     if elements.dtype == torch.bool:
         return ~(elements.one_per_row() & ~elements.every_other_row)
     return (elements.bits() << 31 ^ elements.bits(1) | 1) * elements.signs().long()

@@ -74,12 +74,12 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     case: dict[str, Any] | None = None
     faults: tuple[Fault, ...] = ()
     reason: str = ""
-    obstacle: Obstacle | None = None
-    own_kernel: bool | None = None
+    obstacle: Obstacle | None = None  # what kept the case from being judged
+    own_kernel: bool | None = None  # whether the call ran a kernel other than PyTorch's
     flags: tuple[Flag, ...] = ()
-    dispatches: tuple[str, ...] = ()
+    dispatches: tuple[str, ...] = ()  # the aten ops that the implementation computed with
     configs: tuple[ConfigUse, ...] = ()
-    digest: str = ""
+    digest: str = ""  # a hash of the results' bits
     error_ratio: float | None = None
     max_abs_error: float | None = None
     aten_error_ratio: float | None = None
@@ -111,7 +111,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     first_call_us: float | None = None
     changing_host_us: float | None = None
     aten_changing_host_us: float | None = None
-    builds: int | None = None
+    builds: int | None = None  # kernels that were compiled, or read from a compile cache
     # What explains a time on a GPU.
     kernels: tuple[LaunchedKernel, ...] = ()
     launches: int | None = None
@@ -130,7 +130,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     registers: int | None = None
     spill_bytes: int | None = None
     shared_bytes: int | None = None
-    buffer_bytes: int | None = None
+    buffer_bytes: int | None = None  # on Ascend, the on-chip memory that one program takes
     programs_per_core: float | None = None
 
     @property

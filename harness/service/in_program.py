@@ -29,6 +29,8 @@ def kernels_of(fields: Mapping[str, Any], device: str) -> dict[str, tuple[Functi
     implementation = implementations.Implementation(**fields)
     device_context = on_demand.as_on_a_gpu if device == "cpu" else contextlib.nullcontext
     try:
+        # `kernels` receives what the implementation registers with `torch.library`, and
+        # `kernels_offered` adds those that it lists in its `ATEN` dict or its folders.
         with device_context(), binding.intercepting(device) as kernels:
             module = implementations.load(implementation)
             kernels |= binding.kernels_offered(implementation, module)

@@ -114,12 +114,13 @@ class Worker:
             event, payload = self._connection.recv() if self._connection.poll(0.25) else _NO_MESSAGE
             if event is Event.ANSWERED:
                 return payload
-            if event is Event.REFUSED:
+            if event is Event.REFUSED:  # the worker raised HarnessError, which ends the command
                 raise HarnessError(payload)
             if event is Event.DIED:
                 self._note_death()
                 raise watch.death(payload, self._events.unread())
             try:
+                # Any other error costs one case. It is not certain that this request is to blame.
                 if event is Event.FAILED:
                     raise WorkerLostError(payload, is_certain=False)
                 watch.check(self._events.unread())

@@ -4,6 +4,10 @@ A tile is BLOCK_M rows by BLOCK_N columns, where a row is what the op reduces ov
 index (outer, middle, inner), and each tensor has a stride for each of those and for the columns.
 `schedules` lists the arguments that these functions share with the kernels.
 
+`x` and `y` are the op's inputs. Only a backward op has a `y`, which is the output of a softmax, or
+the gradient of a reduction's output. `row_max` and `acc` are the statistics to which a row is
+reduced. `formulas` defines them for each OP, and numbers the softmax ops first and products last.
+
 With PEEL, a row that starts off a 16-byte boundary is cut into a head, a body and a tail, so that
 the body can move in vectors. A row of 300 elements at the offset 301 has a head of 3 elements (up
 to the offset 304), a body of 296 and a tail of 1. Head and tail together are the row's edges.

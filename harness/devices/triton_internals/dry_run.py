@@ -13,6 +13,7 @@ def skipping_launches(compiles: bool) -> contextlib.AbstractContextManager[None]
     """Inside the block, a launch only compiles its kernel or, without `compiles`, does nothing."""
 
     def run(plain: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for `JITFunction.run`, whose original is `plain`."""
         return plain(kernel, *args, **kwargs | {"warmup": True}) if compiles else None
 
     return wrapped(JITFunction, {"run": run})

@@ -59,6 +59,7 @@ def _in_child_process(
     """
 
     def in_the_child(guard: Callable[..., Any]) -> dict[str, Any]:
+        """Run the tasks. `guard` makes a call, or raises if that call crashed an earlier child."""
         _limit_memory()
         results = {}
         for name in names:
@@ -104,12 +105,16 @@ def _generate(names: Sequence[str]) -> None:
     for name in names:
         cases = results.get(name, "")
         if isinstance(cases, str):
+            # The examples become fixed cases of every profile. None is resized or timed.
             cases = catalogue.Cases(dict.fromkeys(examples[name], True), [], [], [], bug=cases)
         _write(catalogue.cases_path(name), cases.to_json())
 
 
 def _why_no_example(name: str) -> str:
-    """Return why an overload that no rule leaves out has no example."""
+    """Return why an overload that no rule leaves out has no example.
+
+    Its siblings are the overloads of the same operator, whose examples it may borrow.
+    """
     op = schemas.overload(name)
     keys = (
         "CPU",

@@ -29,7 +29,8 @@ _UNLIMITED_RANGE = 5  # integers that aten sets no limit to, such as `repeats`, 
 
 def infer_sizes(example: Case, works: Callable[[Case], bool]) -> tuple[Case, list[SizeGroup]]:
     """Return the example with a range for each index tensor, and its groups of sizes."""
-    # While the sizes are sought, every index is 0.
+    # While the sizes are sought, every index is 0. An operand is a tensor argument. It has a range
+    # that ends at `below`, or its values `listed`, or else it `is_data`: any numbers will do.
     indices = {
         name: operand._replace(below=1, listed=None)
         for name, operand in operands(example).items()

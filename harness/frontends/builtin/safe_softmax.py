@@ -36,13 +36,19 @@ class SafeSoftmax(BuiltInOp):
             exact_values = x.softmax(case.arg("dim"))
         exact_values = exact_values.masked_fill(row_sums(inputs[0] != -math.inf, dims) == 0, 0.0)
         exps = sum_of_exps(x, dims, acc)
+        # `FIXED_ROUNDINGS` covers the steps whose error does not grow with the row's length, and
+        # `exps.relative_error` covers the sum. `finite` turns NaN and infinities into 0.
         relative_error = (
             FIXED_ROUNDINGS * acc.eps * (1 + finite(x - exps.row_max).abs()) + exps.relative_error
         )
         return Bound(exact_values, finite(exact_values) * relative_error + acc.tiny)
 
     def gradient_slack(self, case: Case, backward: Backward, index: int) -> torch.Tensor:
-        """Return the error allowed in the gradient, beyond one ulp."""
+        """Return the error allowed in the gradient, beyond one ulp.
+
+        `backward` holds the tensors of the reference's backward pass. `index` says which input's
+        gradient is meant, and this op has only one.
+        """
         terms, x = backward.grad_output * finite(backward.output), backward.inputs[0]
         slack = self.softmax_gradient_slack(case, backward, terms, backward.gradients[0])
         # If the row's maximum is subtracted under autograd, that element also gets the sum of all
@@ -63,6 +69,7 @@ class SafeSoftmax(BuiltInOp):
                     yield from (
                         case.replace(values=values) for values in ("offset", "masked_lowest")
                     )
+                # "past_half" has integers from 2048 on, which half precision must round.
                 if source == "int64":
                     yield case.replace(values="past_half")
         for source, dtype in (("float32", "float16"), ("float16", "float32")):

@@ -217,6 +217,7 @@ def call_in_memory(
     def captured(name: str, leaf: Any) -> Any:
         """Return one argument in its captured form, refusing a tensor that cannot be judged."""
         if isinstance(leaf, torch.Generator):
+            # This is a placeholder, which `Call.bind` replaces by a generator.
             return GeneratorArg()
         if not isinstance(leaf, torch.Tensor):
             return leaf

@@ -61,6 +61,7 @@ class _PreparedOnItsDevice(PreparedCase):
         # The CPU computes a small call's error bound faster than a GPU can launch the kernels.
         is_small = self.spec.inputs.work(self.case) <= _MOST_WORK_TRIED_ON_CPU
         if self.adapter.on_gpu and is_small and not torch._C._is_any_autocast_enabled():
+            # `_observe` runs the reference on a device, and returns its contract and its result.
             self.runs_on_cpu = not contract.raises and self._observe(CPU)[0] == contract
         return contract
 
@@ -72,7 +73,7 @@ class CapturedFunction(CapturedSpec):
         in_a_test: Whether the call is the caller's own, in this process, as for `assert_matches`.
     """
 
-    grad_output_values = Op.grad_output_values
+    grad_output_values = Op.grad_output_values  # the input distribution of `grad_output`
 
     def __init__(self, op: Op, inputs: CapturedInputs, in_a_test: bool = False) -> None:
         self._op = copy.copy(op)

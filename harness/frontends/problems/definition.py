@@ -172,6 +172,7 @@ class Definition(Problem):
         """Return whether the sizes meet the constraints, and give at least one sequence."""
         axes = self._all_axes(sizes)
         offsets = (self._inputs[name] for name in self._totals if name in self._inputs)
+        # A single sequence already needs two offsets.
         if any(self._shape(tensor, axes) < (2,) for tensor in offsets):
             return False
         return min(axes.values(), default=0) >= 0 and not self._broken_constraint(axes)
@@ -186,6 +187,7 @@ class Definition(Problem):
             return tuple(Dim((dim,)) if dim in sizes else Dim((), size) for dim, size in pairs)
 
         return [
+            # `Domain.MADE` says that the values come from `make`, and not from the harness.
             TensorParameter(name, dims_of(tensor), tensor["dtype"], Domain.MADE)
             for name, tensor in self._inputs.items()
             if tensor.get("shape") is not None

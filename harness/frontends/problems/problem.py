@@ -43,6 +43,7 @@ class Problem(abc.ABC):
     Attributes:
         workloads: Its own workloads.
         axes: The sizes that can be changed, each with the values that its domain has.
+        convention: The names under which a solution is found, and the form of its call.
         function: The reference, which is called as a solution is.
         parameter_names: The names of the reference's arguments.
         notes: What a verdict should say about how the problem was read.
@@ -72,6 +73,7 @@ class Problem(abc.ABC):
         """
 
     def reference(self, *args: Any) -> Any:
+        """Call the reference. If the problem names several outputs, return them as a dict."""
         return self.convention.named(self.function(*args))
 
     @abc.abstractmethod

@@ -1,7 +1,8 @@
 """The checks that need a GPU: side streams, and a device that is not the current one.
 
 `gpu.hold()` queues a delay on the current stream, so that the work behind the delay starts late.
-An exception inside `harness_work` is not blamed on the implementation.
+An exception inside `attempt` ends the case. One in `harness_work` is not blamed on the kernel.
+`AllowingGrowth` lets the implementation enlarge a workspace that it kept from a guarded call.
 """
 
 import torch
@@ -33,7 +34,9 @@ def judge_streams(under_test: FunctionUnderTest, gpu: Gpu, prepared: PreparedCas
     """Call the function on two delayed streams, each of which first writes the inputs.
 
     Work that is sent to another stream then runs early, on inputs that are not yet written. Scratch
-    memory that the two calls share mixes up their results.
+    memory that the two calls share mixes up their results, since each stream has other values.
+
+    A call on the default stream comes first. If that is wrong, its faults are returned as they are.
     """
     prepared_cases = [prepared, prepared.reseeded]
     inputs = [stream_case.tensors(gpu.device) for stream_case in prepared_cases]

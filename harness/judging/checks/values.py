@@ -86,6 +86,7 @@ def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outco
     earlier: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
     calls, digest = calls_to_make(under_test, prepared), ""
     for call_case, poison in calls:
+        # If the call breaks only because masked lanes hold poison, this raises a masked load fault.
         report = caller.call_blaming_masks(poison, call_case.values)
         computed_by.append(report.computed_by)
         faults += report.faults
@@ -99,6 +100,7 @@ def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outco
             digest = digest_of(report.results[name] for name in prepared.result_types)
         try:
             oracle = under_test.oracle(call_case)
+            # `fresh` is the byte in new memory, by which the oracle knows an unwritten element.
             (tally,) = oracle.check([report.results], [poison.fresh])
         except CaseEndedError:
             if not faults:
@@ -108,6 +110,7 @@ def judge_values(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outco
             hinted = _with_hints(fault, report, tally, oracle, bool(tallies))
             faults.append(_blame_poison(hinted, under_test, call_case, caller, report))
         tallies.append(tally)
+        # Scratch is an argument that the user has declared that the function overwrites.
         unshared = {
             n: x for n, x in _unshared_results(prepared, report) if not caller.is_in_scratch(x)
         }
@@ -145,6 +148,8 @@ def outcome_from(
         """Return the largest value of the tallies' field `name`, or None if none has one."""
         return max((v for t in tallies if (v := getattr(t, name)) is not None), default=None)
 
+    # These flags mark results that pass only because the reference is as far outside the bound, or
+    # only by the leeway for another algorithm.
     flags = [Flag.NO_WORSE] if any(tally.no_worse for tally in tallies) else []
     if not faults and any(tally.other_rounding for tally in tallies):
         flags.append(Flag.OTHER_ROUNDING)
@@ -209,6 +214,7 @@ def _blame_poison(
     # The confirmations rule out a race. A long interpreted call is too expensive to repeat, and it
     # needs none, since the interpreter always runs programs in the same order.
     repeats = 0 if report.interpreter_work > _MAX_CONFIRMED_WORK else _CONFIRMATIONS
+    # A poison's three bytes go around the inputs, in masked lanes, and in new memory.
     no_poison, poison_bytes = Poison(0, 0, 0), (guards.NAN.around, guards.HUGE.around)
     unpoisoned = results_with(no_poison)
     candidates = [(Kind.STRAY_READ, Poison(byte, 0, 0)) for byte in poison_bytes]

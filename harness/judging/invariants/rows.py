@@ -216,12 +216,14 @@ def _try_cutting_along(spec: Spec, case: Case, size: str, is_padding: bool) -> R
     The reference is tried on a small version of the case, whole and in parts.
     """
     inputs, signature = spec.inputs, spec.inputs.signature(case)
+    # `below` is the end of an index tensor's range.
     if any(tensor.below and size in tensor.below.depends_on for tensor in signature.tensors):
         return None  # indices would point past the rows that are kept
     totals = (_total_split_by(tensor, size) for tensor in signature.tensors)
     tokens = tuple(dict.fromkeys(filter(None, totals)))
     # The token counts differ, so that a result's shape shows which of them it has.
     wanted = {size: _ROWS} | {name: _ROWS * n for n, name in enumerate(tokens, _TOKENS_PER_ROW)}
+    # The other sizes are made small too, unless the op or its reference then refuses the call.
     for starting_case in (inputs.miniature(case), case):
         small = signature.with_sizes(starting_case, wanted)
         count = signature.sizes_of(small)[size]

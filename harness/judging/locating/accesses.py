@@ -68,6 +68,7 @@ class Access:
         The tensor is None if the pointers start in none of the arguments.
         """
         root = self.pointers
+        # A value's `producer` is the operation that computed it. Go back to the first pointer.
         while root.producer:
             pointers = [x for x in root.producer.inputs if "pointer" in getattr(x, "dtype", "")]
             if not pointers:

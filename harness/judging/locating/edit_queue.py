@@ -59,7 +59,10 @@ class EditQueue:
         heapq.heappush(self._heap, (cost, next(self._numbers), suspect, entry))
 
     def _addition_penalty(self, suspect: Suspect, edit: Edit) -> float:
-        """Return the penalty for an edit that adds a statement after `suspect`."""
+        """Return the penalty for an edit that adds a statement after `suspect`.
+
+        `edit.updated` is the variable that the statement updates. With none, there is no penalty.
+        """
         key = suspect.statement.function, edit.updated
         return self._penalties.get(key, _UNREAD_PENALTY) if edit.updated else 0.0
 
@@ -70,6 +73,7 @@ class EditQueue:
             if not isinstance(entry, Edit):
                 suspect_penalty = suspect.search_penalty
                 for edit in entry():
+                    # `old` is the text that the edit replaces, and is empty if it adds a statement.
                     penalty = suspect_penalty if edit.old else self._addition_penalty(suspect, edit)
                     self._push(penalty + edit.cost, suspect, edit)
             elif (suspect, entry.text) not in self._seen:

@@ -21,6 +21,7 @@ def argument_edits(first: Statement, arguments: dict[str, Any], launch: Line) ->
     """
 
     def edit(cost: float, names: str, values: str) -> Edit:
+        # The last two fields are the old and the new text, which the finding quotes.
         return Edit(cost, first, f"{names} = {values}\n{first.text}", launch, names, values)
 
     # Each is "float", "int", "bool", "pointer" or "other". A `tl.constexpr` has no `handle`.

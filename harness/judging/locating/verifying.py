@@ -94,6 +94,7 @@ class Verifier:
         end = min(time.thread_time() + max(_OTHER_CASE_S, 5 * self._rerun.seconds), self._deadline)
         with contextlib.suppress(Exception, TooLongError), overriding(stepper.overrides, end):
             rerun = Rerun(self._rerun.under_test, prepared, poison)
+            # A call that was cut short (`ended`) is judged only if it showed a fault in time.
             if not (rerun.ended and (time.thread_time() > end or not rerun.faults)):
                 return all(x.kind.fault_class is FaultClass.CONTRACT for x in rerun.faults)
         self._unjudged.add(prepared)

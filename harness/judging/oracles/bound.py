@@ -98,6 +98,8 @@ def error_ratios(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
 
     NaN and infinities must be in the same places on both sides. An infinity is also right where the
     expected value, give or take its allowed error, is past the largest finite number.
+
+    Integers and indices get 0 if they are right, and infinity if they are not.
     """
     values, allowed = expected.values, expected.allowed
     if expected.table is not None:

@@ -32,6 +32,7 @@ def kernel_figures(
     def run() -> None:
         with attempt(under_test):
             for turn in range(calls):
+                # As in the timing, the calls rotate over `input_sets` copies of the inputs.
                 timed.call(turn % timed.input_sets)
 
     with watching_compiled_launches() as compiled:

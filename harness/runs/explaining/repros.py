@@ -46,6 +46,7 @@ def try_scripts(
     the scripts that use the harness run on its workers, which have the implementation loaded, and a
     script that has shown its fault while being written is not run again.
     """
+    # With `--ray` no script is run, and the findings are returned as they are.
     if job.plan.settings.ray or not written:  # this machine may not have the device
         return [finding for finding, _ in written]
 

@@ -37,6 +37,7 @@ def config_cases(
         by_case = {case: record for case, record in of_op.items() if work(case) <= max_work}
         untried = set().union(*map(_unpruned_configs, by_case.values()))
         for case in _representative_cases(by_case, work, is_quick):
+            # A `use` is one autotuned kernel of the call, and `total` is its number of configs.
             total = max(use.total for use in by_case[case].configs)
             yield from (case.replace(config=number) for number in range(1, total + 1))
             untried -= _unpruned_configs(by_case[case])

@@ -84,8 +84,10 @@ def excuse_unrealistic_sizes(
     """Return a huge case's outcome, changed to "unsupported" if its failure is excusable.
 
     A failure is excusable if the op's only example is tiny, or if a launch passes a limit only at
-    sizes that real models do not have.
+    sizes that real models do not have. Those include a grid axis that is too long in a call with
+    heads, since few models have so many batches times heads, unless the user has listed the sizes.
     """
+    # Only a user's own spec has dtypes that its examples show.
     is_aten_or_built_in = spec.shown_dtypes(case) is None  # those must take every size
     if not outcome.has_failed or is_aten_or_built_in:
         return outcome
@@ -121,6 +123,7 @@ class LargeCases:
     ) -> None:
         self._spec, self._support, self._limits, self._footprint = spec, support, limits, footprint
         self._signature = signature = spec.inputs.signature(plain_case)
+        # A case's `names` are those of its sizes, and are empty if it has only a shape.
         has_integers = any(
             "int" in tensor.dtype for tensor in signature.tensors if plain_case.names
         )
@@ -132,6 +135,7 @@ class LargeCases:
 
     def _sizes(self, wanted: Sizes) -> dict[str, int]:
         """Return the plain case's sizes with those wanted, and with any that must follow them."""
+        # `equalized` raises the sizes that are declared to be equal to the largest among them.
         sizes = self._support.equalized({**self._signature.sizes_of(self.plain_case), **wanted})
         return self._signature.sizes_of(self._signature.with_sizes(self.plain_case, sizes))
 
@@ -239,6 +243,9 @@ class LargeCases:
 
         Each list grows another set of dims. A second case in a list is an alternative, to be tried
         if the function refuses the first.
+
+        Index tensors cannot be hollow, so they are kept to `_FEW_INDICES` elements if possible, and
+        otherwise to `MOST_REAL_INTEGERS`.
         """
         if (growth := self._growth) is None:
             return

@@ -134,6 +134,7 @@ def _resource_facts(old: LaunchedKernel, new: LaunchedKernel, limit: str | None)
 
     `limit` is what limits the speed of the newer call, if that is known.
     """
+    # `triton` describes the compiled code of a Triton kernel. Unless both have it, both get blanks.
     was, code = (old.triton, new.triton) if old.triton and new.triton else (CompiledCode(),) * 2
     if old.name != new.name:
         yield f"runs {new.name}, was {old.name}"
@@ -173,6 +174,7 @@ def _call_facts(before: Record, now: Record) -> Iterator[str]:
             yield from _moved("extra memory", before.extra_bytes, now.extra_bytes, bytes_text)
     waits = Flag.SYNCHRONISES in (*before.flags, *now.flags)
     if before.host_us and now.host_us and before.aten_host_us and now.aten_host_us and not waits:
+        # If aten's host time has grown too, the CPU is slower, and that much growth is expected.
         expected_us = before.host_us * max(1, now.aten_host_us / before.aten_host_us)
         if now.host_us > max(_HOST_FACTOR * expected_us, expected_us + _HOST_MARGIN_US):
             yield from _moved("host time", before.host_us, now.host_us, "{:,.0f}".format, " us")

@@ -43,7 +43,7 @@ class Night:
     commit: str = ""  # short, and marked if the checkout had changes
     source_hash: str = ""
     versions: tuple[tuple[str, str], ...] = ()  # of the driver, torch and Triton
-    timed_cases: int = 1
+    timed_cases: int = 1  # how many it timed; more cases give more chances of a false alarm
     upgraded: bool = False  # one of `versions` differs from the night before's
 
     @property

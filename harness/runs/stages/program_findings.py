@@ -81,10 +81,12 @@ def _reproduce(
     smaller = judge.inputs_of(call).fitted(case, INTERPRETED_ELEMENTS)
     for tried in dict.fromkeys([smaller, case]):
         outcome = checker.judge_again(worker, tried)
+        # Any fault counts, except one of contract or precision that is of another kind.
         if faults := outcome.unfixed_faults(fault.kind):
             return tried, outcome.fault(fault.kind) or faults[0]
     if outcome.status not in JUDGED:
         return f"the call could not be made again: {outcome.reason}"
+    # `cuts` are the axes along which the tracer stored only a slice of a large call.
     if judge.inputs_of(call).captured(case).cuts:
         return "only a part of the call was stored, and a new process is right on that"
     return "the same call is right in a new process, so the fault may need the program's state"
@@ -120,6 +122,7 @@ def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterat
     for wrong, group in zip(firsts, groups.values(), strict=True):
         (call, case, _), fault = wrong
         inputs, failures = judge.inputs_of(call), {each.case: its for each, its in group}
+        # This is the finding for the call as the program made it, before any shrinking.
         finding = Cause(case, fault, [], failures).finding(judge.impl, inputs, "", wrong in gating)
         repeat = reproduced.get(wrong, f"only the first {_MOST_SHRUNK} findings are")
         if isinstance(repeat, tuple):
@@ -133,10 +136,12 @@ def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterat
                 of_program = {name: getattr(finding, name) for name in _FIELDS_OF_THE_PROGRAM}
                 finding = replace(match, also=also, **of_program)
         if finding.gates and not finding.repro:
+            # `why_no_replay` is set if no worker can make any of the calls again.
             note = judge.why_no_replay or (
                 repeat if isinstance(repeat, str) else "it fails only at times"
             )
             finding = replace(finding, where_note=f"not shrunk, and not located: {note}")
+        # A finding's `call` may be the shrunk one, so `given` shows the program's own.
         given = inputs.call_text(judge.cases[call])
         finding = replace(
             finding,
@@ -149,7 +154,8 @@ def _findings_in_calls(job: Job, judge: CallJudge, progress: Progress) -> Iterat
 def _who_computed(judge: CallJudge, call: LoggedCall) -> str:
     """Return a hint on whose code computed a wrong aten call, or "" if that is as expected.
 
-    The hint names any kernel of another op or library, or says that aten itself computed it.
+    The hint names any kernel of another op or library, or says that aten itself computed it. A
+    call's `suspects` are the library kernels for its op or, if there are none, all that ran in it.
     """
     if not call.op.startswith(ATEN):
         return ""

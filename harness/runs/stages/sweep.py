@@ -31,7 +31,8 @@ class Sweep(contextlib.ExitStack):
 
     Attributes:
         ops: The ops that each implementation has.
-        changing: Figures from `time_changing`, which are added to their cases' records.
+        changing: The figures of calls that each have a new shape, by implementation and case. They
+            are added to those cases' records.
     """
 
     def __init__(self, job: Job, measure: Measure = Measure.LATENCY) -> None:
@@ -100,6 +101,8 @@ class Sweep(contextlib.ExitStack):
     def _store_timing(self, name: str, case: Case, timing: Timing) -> Record:
         """Record a case's timing and outcome in the journal, and return the record."""
         journal = self._job.journal
+        # The policy is the user's declarations and known failures. `count` is how often a model
+        # makes this call, if a cases file says so.
         outcome = self._checkers[name].apply_policy(case, timing.outcome)
         figures = {**timing.figures, "count": self._job.plan.workload.counts.get(case)}
         if timing.figures:

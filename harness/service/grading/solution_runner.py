@@ -57,12 +57,14 @@ def _with_poisoned_buffers(prepared: PreparedProblemCase) -> list[torch.Tensor]:
     """
     if not prepared.built.buffers:
         return prepared.values
+    # `buffers` holds indices of inputs, and a poison's `fresh` is its byte for unwritten memory.
     byte, poisoned = (HUGE if prepared.case.seed % 2 else NAN).fresh, list(prepared.values)
     for index in prepared.built.buffers:
         poisoned[index] = torch.empty_like(poisoned[index])
         poisoned[index].untyped_storage().fill_(byte)
     pairs = zip(poisoned, prepared.call.tensors, strict=True)
     copies = [lay_out(values, arg.layout) for values, arg in pairs]
+    # With no GPU, `OnTheHost` sends the reference's `device="cuda"` to the CPU.
     device = contextlib.nullcontext() if prepared.adapter.on_gpu else OnTheHost()
     with contextlib.suppress(Exception), device:
         returned = flatten(prepared.bind(prepared.spec.problem.reference, copies)())
@@ -136,7 +138,10 @@ class SolutionRunner:
             )
         values = _with_poisoned_buffers(prepared) if is_guarded else prepared.values
         locations = [self.process.buffer.put(tensor) for tensor in values]
+        # The shape and dtype of each output, for a solution that is handed its output tensors.
         destinations = prepared.spec.problem.destinations(prepared.case.sizes)
+        # These are the positional arguments, with placeholders for tensors. `opened` takes apart
+        # objects of the problem's classes, so that the solution's process can rebuild them.
         described = opened(prepared.call.described()[0], for_solution=True)
         return messages.Arguments(described, locations, destinations)
 
@@ -175,7 +180,10 @@ class SolutionRunner:
         seed: int,
         core: TimingCore,
     ) -> tuple[float, messages.Reply]:
-        """Run a loop of the solution, and return its seconds and the reply with its results."""
+        """Run a loop of the solution, and return its seconds and the reply with its results.
+
+        `core` is the CPU core on which both the solution and the reference make their timed calls.
+        """
         self.prepare(calls[0].spec)
         every_call = [*warm_ups, *calls]
         call_bytes = max(call_bytes, *(aligned_bytes(prepared.values) for prepared in every_call))
@@ -220,6 +228,7 @@ class SolutionRunner:
             return None
         results = self._results(reply, len(calls))
         device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
+        # The solution's process is stopped meanwhile, so that it cannot slow the reference down.
         with self.process.frozen(), core.for_reference(), device:
             expected, reference_s = self._run_reference(calls, warm_ups, seed)
         return LoopResult(results, expected, solution_s / len(calls), reference_s / len(calls))

@@ -113,6 +113,7 @@ class WorkloadLoops:
                 self._unused.pop() if self._unused else self._new_inputs() for _ in range(count)
             ]
             loop = self._runner.solution.run_loop(calls, warm_ups, self._call_bytes, self._is_timed)
+        # For each call, this is the largest error of any of its results, as a share of its norm.
         errors = discrepancies(loop.results, loop.expected)
         if (error := max(errors)) > (self._worst[0] if self._worst else 0):
             index = errors.index(error)

@@ -84,7 +84,9 @@ def install() -> None:
                 raise NeedsGpuError(f"the interpreter has no libdevice.{name}")
             tensors = [interpreter.interpreter_semantic.to_tensor(arg) for arg in args]
             if any(x.dtype in (tl.float16, tl.bfloat16) for x in tensors):
+                # The compiler may refuse these dtypes, so it is asked after the launch.
                 RunningLaunch.current.gave_libdevice_half_precision = True
+            # `widen` converts bfloat16 and float8, which NumPy lacks, to float32.
             result = _LIBDEVICE[name](*(widen(tensor.handle).data for tensor in tensors))
             dtype = _RESULT_TYPES.get(name) or (
                 tl.int1 if result.dtype == bool else tensors[0].dtype

@@ -50,7 +50,10 @@ class _WrittenStorage:
 
 
 class Races:
-    """Tracks which program of one launch wrote which address. Programs are numbered from 1."""
+    """Tracks which program of one launch wrote which address. Programs are numbered from 1.
+
+    `storages` has the first and the end address of each argument's storage.
+    """
 
     def __init__(self, storages: Sequence[tuple[int, int]] = ()) -> None:
         self._storages, self._written = storages, dict[int, _WrittenStorage]()

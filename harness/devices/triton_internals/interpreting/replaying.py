@@ -187,10 +187,12 @@ class Recording(Scoped):
         event = _Event(self._snapshot(storages), grid=grid, warps=launch.warps)
         self._events.append(event)
         self.stepper.storages, self.stepper.statements_run = list(event.before), event.statements
+        # With a number here in place of None, the launch counts stray stores instead of raising.
         launch.stray_stores = 0
         try:
             yield
         finally:
+            # A launch lists no storages if its addresses cannot be checked against its arguments.
             self._stays_in_arguments &= bool(launch.storages)
             event.after, event.stray_stores = self._snapshot(storages), launch.stray_stores
             event.writes = {x for x in event.after if event.after[x] is not event.before[x]}
@@ -259,7 +261,7 @@ class Recording(Scoped):
         self.stepper.edit_digests, self.stepper.known_edit_digests = (), known
         try:
             replayed = self._replay(replacement)
-        except RepeatedRunError:
+        except RepeatedRunError:  # the edit has given the same values as one that is in `known`
             return known[self.stepper.edit_digests]
         self._bytes += sum(map(len, replayed.changed.values()))
         if self._bytes < _MAX_BYTES:

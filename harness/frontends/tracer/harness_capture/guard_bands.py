@@ -18,6 +18,7 @@ class GuardedStorage:
         self._before = np.full(size + 2 * _BAND_BYTES, _BAND_BYTE, np.uint8)
         self._before[_BAND_BYTES:-_BAND_BYTES] = bits_on_host(self._original)
         self._memory = torch.empty(len(self._before), dtype=torch.uint8, device=device)
+        # `native_copy` uses PyTorch's own copy, even if the library under test replaces `copy_`.
         native_copy(self._memory, torch.from_numpy(self._before))
         self._tensors: dict[str, torch.Tensor] = {}
 

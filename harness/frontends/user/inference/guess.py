@@ -52,6 +52,8 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
     dims, sizes = _sizes_and_partitions(example, resizer)
     tensors = [example.leaves[index] for index in example.tensor_indices]
     main_dtype = next((t.dtype for t in tensors if _dtype_name(t.dtype) in FLOATS), None)
+    # The key `(index, None)` is a partition's total, or an integer argument. `longest_at` has the
+    # indices of arguments such as `max_seqlen`, which get the formula of that total.
     for index, partition in resizer.partitions.items():
         dims |= {(scalar, None): dims[index, None] for scalar in partition.longest_at}
 
@@ -61,10 +63,11 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
         if isinstance(leaf, Choice):
             return leaf
         if not isinstance(leaf, torch.Tensor):
+            # A worker reads an `ExampleObject` from the example, and a `CaseDtype` from the case.
             value = leaf if isinstance(leaf, _PLAIN_TYPES) else ExampleObject(index)
             value = CaseDtype() if main_dtype and leaf is main_dtype else value
             return Scalar(name, dims.get((index, None), value), name in example.positional)
-        domain: dict[str, Any] = {"domain": Domain.STATE}
+        domain: dict[str, Any] = {"domain": Domain.STATE}  # a module's parameter or buffer
         if parts := resizer.partitions.get(index):
             domain = {
                 "domain": parts.domain,
@@ -82,7 +85,7 @@ def guess_signature(definition: Definition, example: Example) -> Guess:
             "" if leaf.dtype == main_dtype else _dtype_name(leaf.dtype),
             is_differentiable=index in differentiable_indices(example),
             layout=layout_of(leaf),
-            stored_at=index,
+            stored_at=index,  # where its stored values are among the example's leaves
             **domain,
         )
 
@@ -108,6 +111,7 @@ def _sizes_and_partitions(
     """
     partitions = guess_partitions(example, resizer.uses)
     while True:
+        # `restart` says whether the reference takes the example with these rebuilt as equal parts.
         if not resizer.restart(partitions):
             partitions = {}
             continue
@@ -165,6 +169,7 @@ def _guess_domain(tensor: torch.Tensor, use: Use, is_table: bool) -> dict[str, A
     length = tensor.shape[-1] if tensor.dim() else 1
     rows = tensor.reshape(-1, length)
     rows = resized(rows, (min(len(rows), max(1, _SAMPLE_ELEMENTS // length)), length))
+    # `order` has the fields that keep the tensor sorted, and is empty if it need not be.
     order, is_regular = guess_order(rows, use, is_table), is_evenly_spaced(rows)
     rows = rows.double()
     if not tensor.is_floating_point():
@@ -177,6 +182,7 @@ def _guess_domain(tensor: torch.Tensor, use: Use, is_table: bool) -> dict[str, A
     is_usual |= not order and length > 1 and bool((rows.diff() == 1).all())  # filled by `arange`
     scale = 1.0 if is_usual else 2.0 ** round(math.log2(rms / 2))
     unconstrained = {"domain": Domain.SORTED if order else Domain.ANY, "scale": scale}
+    # A table for a binary search must stay sorted, whatever else its values look like.
     if order and Use.SEARCHED in use:
         return unconstrained
     if rows.isneginf().any():

@@ -52,6 +52,8 @@ class IntegerDomainFinder:
         is_length_or_label = self._use & (LENGTH_USES | Use.EQUALITY_TEST)
         first = 0 if self._accepts_value(0) or not is_length_or_label else 1
         too_large = min(out_of_range, _HUGE_LENGTH) if is_length_or_label else out_of_range
+        # If the reference refuses large values, the first that it refuses ends the range. An end
+        # with `minus` subtracts one size from another, as `S-T+1` does for the start of a window.
         if self._accepts_value(first) and not self._accepts_value(too_large):
             end = self._end_of_range(self._accepts_value, first, out_of_range)
             if end.minus:
@@ -62,6 +64,7 @@ class IntegerDomainFinder:
         if must_be_indices:
             raise HarnessError(f"the reference sets no end to {tensor.name}; give it `below=`")
         if not self._use & ADDRESSING_USES:
+            # The values are only computed with, and so may be any integers of the dtype.
             self._change(domain=Domain.NUMBERS, takes_zero=self._accepts_value(0))
             if Use.PACKED_BITS in self._use:  # packed values, whatever the example holds
                 self._change(below=None)
@@ -129,6 +132,7 @@ class IntegerDomainFinder:
         if stored is None or stored.min() < 0 or stored.max() > self._value_in_example(capacity):
             return False
         takes_empty = self._draft.gives_no_nan(self._filled(0)) or bool(stored.min() == 0)
+        # For lengths, `total` is the longest that one may be, and `low` is the shortest.
         self._change(domain=Domain.LENGTHS, total=capacity, below=None, low=int(not takes_empty))
         are_start_end_pairs = stored.dim() > 1 and len(stored) > 1 and (stored.diff() >= 0).all()
         self._change(is_sorted=bool(are_start_end_pairs), has_padding_last=False)
@@ -220,6 +224,7 @@ class IntegerDomainFinder:
             )
             return is_outside and looks_intended and self._accepts_value(value)
 
+        # The names of the arguments whose value is an ignored index, such as `ignore_index`.
         by_argument = [
             name
             for name, value in scalars.items()
@@ -334,6 +339,7 @@ def allow_empty_parts(draft: SignatureDraft) -> None:
     """Let offsets and counts have empty parts, if the example has one or they cause no NaN."""
     for tensor in draft.signature.tensors:
         if tensor.domain in PARTS and (stored := draft.stored_values(tensor)) is not None:
+            # For offsets and counts, `low` is the shortest that a part may be.
             draft.change_tensor(tensor.name, low=0)
             example_has_one = (lengths_in(stored, tensor.domain) == 0).any()
             batches = {name: 3 for dim in tensor.dims for name in dim.names}
@@ -373,6 +379,7 @@ def relate_lengths(draft: SignatureDraft) -> None:
     lengths = {}
     for tensor in draft.signature.tensors:
         stored = draft.stored_values(tensor)
+        # Only tensors of lengths, offsets or counts have a `total`.
         if stored is not None and tensor.total and stored.dim() == 1:
             lengths[tensor.name] = lengths_in(stored, tensor.domain)
     related: set[str] = set()

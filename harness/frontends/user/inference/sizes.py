@@ -59,6 +59,7 @@ def infer_sizes(
         if value > 1
         for group in _groups_of_equal_axes(example, resizer, axes, value)
     ]
+    # These sizes stay fixed, since the reference takes another only by ignoring part of a tensor.
     partly_ignored = [
         g for g in groups if resizer.accepts_by_ignoring_input(g.axes, resizer.other_size(g.value))
     ]
@@ -122,6 +123,7 @@ def _groups_of_equal_axes(
     example: Example, resizer: ExampleResizer, axes: list[Axis], value: int
 ) -> list[_AxisGroup]:
     """Split the axes that have one size in the example into those that really must be equal."""
+    # The size to try instead is one that is unlikely to occur in the example.
     size = resizer.other_size(value)
     subsets = list(_smallest_subsets(resizer, axes, size))
     remaining_axes = [axis for axis in axes if not any(axis in subset for subset in subsets)]
