@@ -20,6 +20,7 @@ def copy_into(destination: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     n_rows = outer.size * middle.size
     strides = [axis.strides[position] for position in (0, 1) for axis in (outer, middle, inner)]
     scalars = (n_rows, middle.size, inner.size, *strides, block)
+    # A `Build` launches one kernel. `launch_for` caps the grid at what the device allows.
     build = Build(strided.copy, target_of(source.device))
     _, programs, _ = build.launch_for(n_rows * cdiv(inner.size, block), scalars)
     for index in itertools.product(*(range(axis.size) for axis in looped)):

@@ -95,6 +95,7 @@ def _write_audit_csvs(side: Side, tallies: Sequence[matrix.Tally], folder: Path)
     left_out = coverage.left_out_ops(side).assign(status="left_out")
     tables = {
         "findings": severity.findings_csv(severity.ranked_findings(side)),
+        # An op is safe if it has no failure, and is well checked in some dtype.
         "safe_ops": coverage.safe_ops(side, tallies),
         "coverage": matrix.tallies_table(tallies),
         "not_checked": pd.concat([coverage.unchecked_cases(side), left_out]),
@@ -126,6 +127,7 @@ def _vendor_content(sides: Sequence[Side], reviews: Sequence[Review], folder: Pa
         linked_side = vendor.with_links(side)
         tallies = matrix.tallies_of(linked_side)
         csvs = measures | _write_audit_csvs(linked_side, tallies, device_folder)
+        # A whole library gets an overview here, and its details go on the ops' own pages.
         if side.has_many_ops:
             content.problems += library.overview(side, tallies, csvs)
             content.anchor_pages |= library.write_op_pages(side, tallies, csvs, device_folder)

@@ -26,7 +26,10 @@ from .verdict import Verdict, counted
 
 
 def verdict(side: Side, implementation: SideImplementation, rows: pd.DataFrame) -> Verdict:
-    """Return the verdict on `rows`, which are one implementation's results on `side`."""
+    """Return the verdict on `rows`, which are one implementation's results on `side`.
+
+    Results of an earlier version of its code do not count, and nor do imported timings.
+    """
     rows = rows[~rows["earlier_version"]]
     # The harness checks the results that it times, but an imported time proves nothing about them.
     unjudged = (rows["evidence"] == "imported") & (rows["measure"] == "latency")
@@ -67,6 +70,7 @@ def _worst(side: Side, gating: pd.DataFrame) -> tuple[str, str]:
             if not fault["known"]:
                 failures[row["run"], row["impl"], row["op"], fault["kind"]].append((row, fault))
     for finding in severity.ranked_findings(side):
+        # `stored_impl` is the name as the run has it, with no "(earlier version)" after it.
         key = (finding["source"].run, finding["stored_impl"], finding["op"], finding["kind"])
         if key in failures and finding["severity"] != "info":
             text = f"{finding['op']}, {finding['kind']}, in {counted(finding['cases'], 'case')}"
@@ -149,6 +153,7 @@ def accuracy_sections(
 
     The column `dispatches` names the aten ops that the implementation called in a case.
     """
+    # This leaves out the tests of invariants, unless they failed.
     rows = side.counted_cases()
     rows = rows.assign(status=tables.detailed_statuses(rows))
     unjudged = rows[~rows["status"].isin(["pass", "fault"])].groupby(["status", "reason"]).size()
@@ -204,6 +209,7 @@ def timed_sections(side: Side, csvs: Mapping[str, Path]) -> Iterator[Section]:
     yield Section("Each timed case", table=table, links=[csvs["latency"]])
     keys = ["impl", "case_id"]
     rows = rows.assign(note=rows["profile_note"] + rows["graph_note"])
+    # A `limit` is what holds the speed back, such as "memory".
     explaining = ["limit", "limit_evidence", *tables.EXPLAINING_COLUMNS[1:], "note"]
     if not (explained := kernels.without_empty_columns(rows[explaining])).empty:
         lines = ["A limit is named only where a figure shows it. Graph times are for small cases."]
@@ -219,6 +225,7 @@ def timed_sections(side: Side, csvs: Mapping[str, Path]) -> Iterator[Section]:
 def compiled_section(side: Side, csv: Path) -> Section:
     """Return the table of compiled launches, with the most registers and memory that any uses."""
     groups = side.rows("compile").groupby(["impl", "op", "architecture", "status"])
+    # `buffer_bytes` is the on-chip memory that one program takes on Ascend.
     maxima = {
         f"most_{name}": (name, "max") for name in ("registers", "spill_bytes", "buffer_bytes")
     }

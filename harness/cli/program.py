@@ -75,6 +75,7 @@ def _share(part: int, whole: int) -> str:
 
 def _coverage_lines(program: Program) -> Iterator[str]:
     """Yield the lines that say which of the program's calls were judged, and why not the rest."""
+    # A call that is too large is judged in part, on a slice of its tensors.
     in_part = f", {program.judged_in_part:,} of them in part" if program.judged_in_part else ""
     yield (
         f"judged: {program.judged_calls:,} of {counted(program.calls, 'call')} "

@@ -28,6 +28,7 @@ def lengths_in(values: torch.Tensor, domain: Domain) -> torch.Tensor:
 
 def from_lengths(request: TensorRequest, distribution: str) -> torch.Tensor:
     """Return offsets, counts or lengths, all made from a list of the parts' lengths."""
+    # `shortest` has each part's least length, and is empty if only `tensor.low` limits them.
     tensor, shortest = request.tensor, request.shortest
     assert tensor.total
     count, total = tensor.part_count(request.sizes), tensor.total.evaluate(request.sizes)
@@ -73,6 +74,7 @@ def in_range(
     "ties" use only two values. Two others go outside the range: "from_the_end" mixes in negative
     indices, and "ignored" mixes in those in `ignored`, such as an `ignore_index` of -100.
     """
+    # `elements` gives each element's flat `index`, and 31 random bits from `bits(stream)`.
     tensor, elements = request.tensor, request.elements()
     assert tensor.below
     below, index = tensor.below.evaluate(request.sizes), elements.index
@@ -84,6 +86,7 @@ def in_range(
     elif distribution in ("repeated", "ties"):
         values = (elements.bits() % 2 * (count // 2) + count // 3) % count
     elif distribution == "ends":
+        # `earlier_indices` counts the call's earlier index tensors, which this should differ from.
         values = (index + 1 + index // 2 * request.earlier_indices) % 2 * (count - 1)
     elif tensor.domain == Domain.INDICES:
         values = _permuted_indices(request, count)

@@ -74,7 +74,7 @@ class TensorParameter:
         is_optional: Whether None may be passed for it.
         is_differentiable: Whether its gradient is judged.
         layout: The layout that it has in the example, if that is not contiguous.
-        stored_at: The index of its stored values among the example's leaves, if it has any.
+        stored_at: The index of its stored values in the example's flattened arguments, if any.
     """
 
     name: str
@@ -168,7 +168,7 @@ class CaseDtype:
 class ExampleObject:
     """The value of an argument that cannot be sent to a worker, which reads it from the example."""
 
-    stored_at: int
+    stored_at: int  # its index in the example's flattened arguments
 
     def __repr__(self) -> str:
         return "..."

@@ -34,6 +34,7 @@ def _case_of(signature: Signature, shape: Sizes | Sequence[int], dtype: str) -> 
         if type(value) is not int or not size.takes(value):
             raise HarnessError(f"{signature.op} does not take {name}={value} ({size})")
     sizes = {**{size.name: size.example for size in signature.sizes}, **given}
+    # An op that takes no floats ignores `dtype`, and gets its default one.
     case = signature.case(dtype if signature.dtypes[0] in FLOATS else "", sizes)
     for name, value in signature.sizes_of(case).items():
         if given.get(name, value) != value:
@@ -51,6 +52,7 @@ def _sizes_for_shape(signature: Signature, shape: Any) -> dict[str, int]:
         solved = {}
         for dim, value in zip(dims, shape, strict=True):
             if dim.names and type(value) is int:
+                # A dim is a product of sizes plus an offset. It is solved for its first size.
                 growth_per_unit = dim.evaluate({**examples, dim.names[0]: 1}) - dim.offset
                 solved[dim.names[0]] = (value - dim.offset) // max(growth_per_unit, 1)
         if [dim.evaluate(examples | solved) for dim in dims] == list(shape):

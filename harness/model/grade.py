@@ -108,8 +108,8 @@ class Grade(msgspec.Struct, frozen=True):
     verdict: Verdict
     reasons: tuple[str, ...] = ()
     speedup: float | None = None
-    own_share: float | None = None
-    passes_own_tolerance: bool | None = None
+    own_share: float | None = None  # the share of the work that the solution's own kernels do
+    passes_own_tolerance: bool | None = None  # by the problem's tolerance, not the harness's bound
     notes: tuple[str, ...] = ()
     cases: int = 0
     times: tuple[WorkloadTime, ...] = ()

@@ -77,9 +77,9 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     format: int
     id: str
     started: str
-    harness: str = ""
+    harness: str = ""  # the harness's version
     command: str = ""
-    complete: bool = False
+    complete: bool = False  # whether the run finished
     vendor: str
     evidence: str = ""
     device: str = ""

@@ -75,8 +75,9 @@ def _problems_under(path: Path) -> dict[_Named, ProblemSource | HarnessError]:
 def problems_solved_by(solution: SolutionSource, problems: Sequence[_Named]) -> list[_Named]:
     """Return the problems, given by name and file, that fit the solution best.
 
-    The solution is matched only if exactly one is returned. The fit goes by the problem that the
-    solution itself names, or else by the names in the solution's path.
+    The solution is matched only if exactly one is returned. A lone problem always fits. Otherwise
+    the fit goes by the problem that the solution itself names, or by the level and number in a
+    KernelBench sample's name, or else by the names in the solution's path.
     """
     if len(problems) == 1:
         return list(problems)

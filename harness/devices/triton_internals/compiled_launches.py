@@ -102,6 +102,7 @@ def watching_compiled_launches() -> Iterator[list[LaunchedKernel]]:
         """
 
     with (
+        # No config is forced. `configs` gets the text of each one that runs.
         watching_configs(forced=0) as configs,
         on_each_compiled_launch(lambda kernel, grid: launches.append((kernel, grid))),
         contextlib.ExitStack() as undo,

@@ -29,6 +29,7 @@ def install(vendor: Vendor, architecture: str) -> None:
             RECORDED.append(Recorded(launch, math.prod(sizes)))
         except limits.LimitError as error:
             RECORDED.append(Recorded(launch, math.prod(sizes), str(error)))
+        # This is a stand-in for what Triton returns, since nothing was compiled.
         return CompiledKernel(self, arguments)
 
     def try_config(self: Autotuner, *args: Any, config: Any, **kwargs: Any) -> list[float]:

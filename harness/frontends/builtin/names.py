@@ -19,7 +19,7 @@ OTHER_NAMES = {
     "prod_dim_int": "prod_dim",
     "exponential": "exponential_",
 }
-# The kernels of these overloads call a built-in op's overload, so a trace looks inside them.
+# These overloads call a built-in op's overload, so `harness trace` looks inside them.
 CALLERS = ("aten::multinomial", "aten::multinomial.out")
 # The columns of a cases file that hold the built-in ops' own arguments.
 ARGUMENT_COLUMNS = ("keepdim", "half_to_float", "out_dtype", "input_dtype", "lambd")

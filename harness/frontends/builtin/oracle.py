@@ -31,6 +31,7 @@ class RowOracle(ValueOracle):
     """Judges a result by the op's `expect`, some whole rows at a time."""
 
     def __init__(self, spec: "BuiltInOp", prepared: PreparedCase, tolerance: Tolerance) -> None:
+        # `device_results` runs aten on the device, and `keep` says whether to cache the pieces.
         super().__init__(prepared.device_results, prepared.keep)
         self._spec, self._prepared, self._scale = spec, prepared, tolerance.scale
         self.follows_reference = spec.follows_reference(prepared.case)
@@ -83,6 +84,7 @@ class RowGradientOracle(ValueOracle):
         *inputs, grad_output = self._prepared.values
         backward = spec.backward(case, [tensor.double() for tensor in inputs], grad_output)
         backward, expected = dataclasses.replace(backward, inputs=inputs), {}
+        # `index` is that of the input whose gradient the result `name` is.
         for name, index in self._prepared.gradient_names:
             values, dtype = backward.gradients[index], inputs[index].dtype
             slack = spec.gradient_slack(case, backward, index) if values.numel() else values

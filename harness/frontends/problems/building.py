@@ -77,7 +77,9 @@ def build(
         random.seed(case.seed)
         np.random.seed(case.seed % 2**32)
         with META if device == META else contextlib.nullcontext():
+            # The last argument asks for random weights and biases in norms, not ones and zeros.
             args = problem.make(workload, device, case.values != PLAIN)
+    # `opened` makes a pytree node of each object that holds tensors, so that they are found.
     paths, structure = tree_flatten_with_path(opened((args, {})))
     made = {path: leaf for path, leaf in paths if isinstance(leaf, torch.Tensor)}
     free, buffers = draws.free_among([*made.values()]), draws.unwritten_among([*made.values()])

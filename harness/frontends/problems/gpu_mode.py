@@ -44,6 +44,7 @@ class GpuModeTask(Problem):
     range.
     """
 
+    # A solution must define a function of this name.
     convention = Convention(("custom_kernel",))
     parameter_names = ("data",)
     may_change_inputs = True  # its own grader hands each call a copy
@@ -79,6 +80,7 @@ class GpuModeTask(Problem):
 
     def make(self, workload: Workload, device: torch.device, varies: bool) -> tuple[Any, ...]:
         """Return the one argument of a call, from `generate_input`. `varies` has no effect."""
+        # `given` has the arguments as the task lists them, and `sizes` may override some.
         arguments = {**workload.given, **workload.sizes}
         if "seed" in inspect.signature(self._module.generate_input).parameters:
             arguments["seed"] = (arguments.get("seed", 0) + torch.initial_seed()) % 2**31

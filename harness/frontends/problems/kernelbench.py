@@ -80,6 +80,7 @@ class KernelBenchProblem(Problem):
         for name in ("Model", "get_inputs"):
             if not callable(getattr(module, name, None)):
                 raise HarnessError(f"it defines no `{name}`")
+        # This builds the model from its first argument, and calls it on the rest.
         self.function = ModuleCaller(module.Model)
         self.parameter_names = [
             "__init__",

@@ -38,6 +38,7 @@ def is_quick(op: "RowInputs", case: Case) -> bool:
     """Return whether `--profile quick` runs this hand-picked case."""
     if case.numel <= _MAX_QUICK_ELEMENTS or case.scenario == STREAMS:
         return True
+    # The first distribution is the plainest, and the second shows a single dropped element.
     is_plain = case.dtype == "float32" and case.values in op.distributions[:2] and not case.layouts
     return is_plain and case.shape in _QUICK_SHAPES and (len(case.args) <= 1 or op.along_last_dim)
 
@@ -126,6 +127,7 @@ def layout_cases(op: "RowInputs") -> Iterator[Case]:
     # The first two strides give dense rows that are not evenly spaced, as in `logits[:, :-1]` and
     # in attention heads. The third is one expanded element, as the gradient of a sum is.
     cube = op.case((3, 5, 7))
+    # A "full" tensor has the whole shape of the case, unlike a weight for each column.
     for index, shape_name in enumerate(op.tensors.values()):
         for strides in ("42:7:1", "7:21:1", "0:0:0") if shape_name == "full" else ():
             yield cube.with_layout(index, STRIDES + strides)

@@ -98,6 +98,7 @@ class MadeInputs(UserInputs):
         return example
 
     def stored_leaves(self, case: Case) -> Sequence[Any]:
+        """Return the flattened arguments that `make=` builds for the case."""
         return self._cached_build(_for_make(case)).leaves
 
     def is_valid(self, case: Case) -> bool:
@@ -117,6 +118,7 @@ class MadeInputs(UserInputs):
         signature = self.signature(case)
         elements = max(math.prod(tensor.shape(case.sizes)) for tensor in signature.tensors)
         example, case_for_make = None, _for_make(case)
+        # A test of overflow has offsets past 2^31, so its tensors are too large for real memory.
         if case.tests_overflow:
             example = self._build(case_for_make, HollowTensors())
         elif elements > _MAX_CPU_ELEMENTS:
@@ -164,7 +166,10 @@ class MadeInputs(UserInputs):
     def make_tensor(
         self, case: Case, tensor: TensorParameter, index: int, device: torch.device
     ) -> torch.Tensor:
-        """Return the tensor that `make=` built, or one of its shape from another distribution."""
+        """Return the tensor that `make=` built, or one of its shape from another distribution.
+
+        A module's parameter or buffer (`Domain.STATE`) is always generated anew.
+        """
         assert tensor.stored_at is not None
         made = self.stored_leaves(case)[tensor.stored_at]
         if tensor.domain != Domain.STATE and self.distribution_of(case, tensor) == PLAIN:

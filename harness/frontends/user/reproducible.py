@@ -25,6 +25,7 @@ class _ZeroFilled(TorchFunctionMode):
 @contextlib.contextmanager
 def reproducibly() -> Iterator[None]:
     """Make new tensors on the CPU, from a fixed seed, and leave the caller's random state alone."""
+    # `OnTheHost` makes `device="cuda"` mean the CPU.
     with torch.random.fork_rng(devices=[]), OnTheHost(), _ZeroFilled():
         torch.default_generator.manual_seed(0)
         yield

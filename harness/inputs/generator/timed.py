@@ -21,7 +21,10 @@ _HEAD_WIDTH = 128
 
 
 def timed_cases(inputs: OpInputs, seed: int, small: bool) -> Sequence[Case]:
-    """Return the cases to time. If `small`, they are small enough for the interpreter."""
+    """Return the cases to time. If `small`, they are small enough for the interpreter.
+
+    They are generated only if the op has no list of its own, as the built-in and aten ops have.
+    """
     listed = inputs.listed_timed_cases(seed, small)
     return list(_generated(inputs, small)) if listed is None else listed
 
@@ -51,8 +54,11 @@ def _realistic_limit(signature: Signature, name: str) -> int | None:
     Such sizes are broadcast dims, group counts, batches and the width of an attention head.
     """
     size, tensors = signature.size_named[name], signature.tensors
+    # `nearest` gives the closest value that the size takes. `few_values` are its only values, if it
+    # has a short list of them.
     if size.broadcasts_to:
         return size.nearest(1)
+    # A later factor of a product, as G in `H*G`, counts groups.
     if any(name in dim.names[1:] for tensor in tensors for dim in tensor.dims):
         return size.nearest(2)
     if signature.is_batch(name):

@@ -180,4 +180,5 @@ def _case_ending_for(adapter: Adapter, error: BaseException) -> CaseEndedError:
         return not_checked(f"this machine cannot build the extension: {text}")
     if isinstance(root, torch.OutOfMemoryError) or foreign_messages.is_out_of_host_memory(root):
         return CaseEndedError(failed(Kind.OUT_OF_MEMORY, text))
+    # The interpreter wraps a kernel's own exception in an `InterpreterError`.
     return ImplementationError(root if type(error).__name__ == "InterpreterError" else error)

@@ -88,17 +88,21 @@ class GuardedCaller:
         adapter, prepared = self._under_test.adapter, self._prepared
         self._streams, self._triton_launches = SideStreams(adapter), 0
         self._host_writes: dict[int, Line] = {}  # by input, the first line that wrote it in place
+        # This poisons and guards new tensors, and notes the aten ops that compute. `own_arithmetic`
+        # names those that would do this very op's work.
         allocations = Allocations(
             adapter.device, poison.fresh, prepared.spec.own_arithmetic, self._note_op
         )
         for index, (guarded, tensor) in enumerate(zip(self._inputs, values, strict=False)):
             if self._args[index].values:  # an argument that is only written, as `out` is, has none
                 guarded.load(tensor, poison.around)
+            # If an input changes although no aten op wrote it, some kernel has run.
             if index in prepared.contract.effects.changes:
                 has_changed = functools.partial(_differs, guarded, tensor)
                 allocations.kernel_writes.watch(guarded.tensor, has_changed)
         tensors = self.tensors
         self._versions = [tensor._version for tensor in tensors]
+        # `masked` is the byte for masked lanes, and `around` the one beside the inputs.
         masked = 0 if self._under_test.tolerance.masked_lanes_are_zero else poison.masked
         self._load_poison, self._race_log = LoadPoison(masked, poison.around), RaceLog()
         draws = ForcedDraws(_FORCED_DRAWS if prepared.case.scenario == EXTREMES else 0)

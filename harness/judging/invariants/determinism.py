@@ -61,9 +61,11 @@ def judge_config(under_test: FunctionUnderTest, prepared: PreparedCase, config: 
         other = _call(under_test, prepared)
     if not (changed := difference(first.results, other.results)):
         return Outcome(Status.PASS, reason="the same bits with another autotune config")
+    # Each dict maps a use of a config by a kernel to that config's settings, as text.
     texts = {use.kernel: text for use, text in first_configs.items()}
     tuned = {u.kernel: text for u, text in other_configs.items() if text != texts.get(u.kernel)}
     pairs = [f"{kernel}({texts.get(kernel)}) and ({text})" for kernel, text in tuned.items()]
+    # A launch's `callers` are the lines of host code that led to it.
     launch = next((each for each in other.launches if each.kernel in tuned and each.callers), None)
     why = "the autotuner of this launch may choose another config in each process"
     where = (place_of(launch.callers[0], why, is_host_code=True),) if launch else UNSET

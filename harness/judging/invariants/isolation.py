@@ -32,6 +32,7 @@ def _fill_rows_with_nan(prepared: PreparedCase, rows: Rows, indices: Indices) ->
     """
     case, values = prepared.case, []
     for parameter, tensor in zip(rows.parameters(case), prepared.values, strict=True):
+        # This is the dim that has the rows and the name of its size, or None.
         found = rows.input_dim(parameter)
         if found and tensor.is_floating_point() and parameter.domain != Domain.STATE:
             (dim, size), dtype = found, tensor.dtype
@@ -51,6 +52,7 @@ def cases_with_nan_rows(prepared: PreparedCase) -> Iterator[tuple[PreparedCase, 
     """
     for rows in rows_of(prepared.spec, prepared.case):
         count = rows.sizes(prepared.case)[rows.size]
+        # `first` is the first clean row. A padded length (`is_padding`) has no rows to isolate.
         for first in (0, 1) if count > 1 and not rows.is_padding else ():
             indices = rows.indices(prepared.case, prepared.values, range(1 - first, count, 2))
             yield _fill_rows_with_nan(prepared, rows, indices), rows, range(first, count, 2)

@@ -1,8 +1,8 @@
 """The variables that an edit may bring into a statement, each with what that costs.
 
-A cost is a penalty with no unit: cheaper edits are tried first. A value's `category` is "float",
-"int", "bool", "pointer" or "other". A variable's `unused_score` runs from 0, if the kernel uses it,
-to 1, if nothing does.
+An edit is a trial change to a kernel, in the search for its faulty line. A cost is a penalty with
+no unit: cheaper edits are tried first. A value's `category` is "float", "int", "bool", "pointer" or
+"other". A variable's `unused_score` runs from 0, if the kernel uses it, to 1, if nothing does.
 """
 
 import difflib

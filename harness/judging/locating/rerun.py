@@ -70,6 +70,7 @@ class Rerun:
                 self.report = self.caller.call(poison, prepared.values)
             self.faults = list(self.report.faults)
             if self.report.results is not None and self.oracle:
+                # `fresh` is the byte in new memory, by which unwritten elements show.
                 (tally,) = self.oracle.check([self.report.results], [poison.fresh])
                 self.faults += tally.faults.values()
         except CaseEndedError as ended:
@@ -122,12 +123,14 @@ class Rerun:
         typical_sizes, largest_error = {}, 0.0 if self.faults else math.inf
         for name, expected in bounds:
             actual = results[name].detach()[expected.piece]
+            # A result with a `table` holds indices, as that of argmax does.
             if actual.is_floating_point() and expected.table is None and not expected.unordered:
                 typical_sizes[name] = typical_size(expected.values)
                 errors = (actual.double() - expected.values).abs().nan_to_num(math.inf, math.inf)
                 worst = float(errors.masked_fill(error_ratios(actual, expected) <= 1, 0).max())
                 largest_error = max(largest_error, worst / (typical_sizes[name] or 1.0))
         has_narrow_dtype = self.prepared.case.dtype not in ("float32", "float64")
+        # `precisions` are the lower ones, such as tf32, that the kernels were seen to use.
         is_low_precision = self.under_test.precisions or has_narrow_dtype
         share = min(largest_error / _FAR_BELOW, _COARSE_NOISE if is_low_precision else _FINE_NOISE)
         widened = []

@@ -91,6 +91,7 @@ def relative_error(actual: torch.Tensor, expected: Expected) -> float | None:
 
     Return None for integers, indices and unordered results, and if the share is not finite.
     """
+    # A result with a `table` holds indices, as that of argmax does.
     if expected.table is not None or expected.unordered or not actual.is_floating_point():
         return None
     errors = _finite(actual.double() - expected.values).abs() * expected.allowed.isfinite()

@@ -45,12 +45,14 @@ class ExponentialDistribution(KnownDistribution):
         # A draw's entropy follows from its likeliest value, which is near the mean or else 0.
         entropy_bits = min(FULL_BITS, -math.log2(max(info.eps / math.e, underflow)))
         impossible = self._judge_range(draws, underflow) or judge_precision(draws)
+        # The two numbers are the random bits in one draw, and in the whole result.
         return Draws(draws, entropy_bits, entropy_bits * len(draws), impossible=impossible)
 
     def _judge_range(self, draws: torch.Tensor, underflow: float) -> Complaint | None:
         """Complain of draws that are negative, not finite or huge, or too often 0.
 
-        `underflow` is the probability that a correct draw rounds to 0.
+        `underflow` is the probability that a correct draw rounds to 0. A complaint is the kind of
+        fault, what happened, and what was expected.
         """
         pieces, size = draws.split(4 * PIECE), len(draws)
         if bad := sum(int((~piece.isfinite() | piece.signbit()).sum()) for piece in pieces):

@@ -61,6 +61,7 @@ class KnownDistributionOracle(RandomOracle):
         """
         if not self._forced_extremes:
             arguments = (self._distribution, self._seed, self._max_calls)
+            # Each `x` is a complaint: the kind of fault, what happened, and what was expected.
             yield from (result_fault(RESULT, *x) for x in draws.judge_sampler(sampler, *arguments))
         elif impossible := self._distribution.sample(sampler.draw()).impossible:
             yield result_fault(RESULT, *impossible)

@@ -137,7 +137,8 @@ class TraceAnalysis:
         kinds: The kind of each step.
         is_double: Whether all floating-point inputs are float64.
         half_dtype: The narrowest input's dtype if it has 16 bits, bfloat16 if 8, and else None.
-        inexact_operands: For each step, the operands that an earlier step may have rounded.
+        inexact_operands: For each step, the operands that an earlier step may have rounded. A
+            tensor is named by its id, which is its index in `trace.tensors`.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -210,6 +211,7 @@ class TraceAnalysis:
                 return False
         return all(
             not x.is_complex() and torch.equal(x.double(), x.double().round().clamp(-256, 256))
+            # `initial` has the inputs and the constants.
             for x in self.trace.initial.values()
         )
 

@@ -17,6 +17,7 @@ from .trace import Step
 
 def refuse_ambiguous(step: Step, args: Any, analysis: steps.TraceAnalysis) -> None:
     """End the case as not checked if later steps depend on how this step breaks a tie."""
+    # A selection is an op that returns indices, as `topk` does.
     picks_any = step in analysis.selections.values() and not steps.picks_first_of_ties(step)
     if picks_any and analysis.feeds_other_steps(step) and _has_tie(step, args[0]):
         raise tie_error(step)
@@ -79,7 +80,7 @@ def vary_undefined_casts(source: torch.Tensor, result: torch.Tensor, noise: Nois
 
 
 def fill_unwritten(memory: torch.Tensor, exact: bool) -> None:
-    """Fill new memory with zeros in the `exact` replay, and with an extreme value in the others."""
+    """Fill new memory with an extreme value, or with zeros in the `exact` (noiseless) replay."""
     if exact:
         memory.zero_()
     elif memory.is_floating_point() or memory.is_complex():

@@ -90,7 +90,8 @@ class ValueOracle:
     def final(self) -> Iterator[tuple[str, Expected]]:
         """Yield each result's name and bound, refined and widened as for a result that fails.
 
-        The callers compare each result on its own, so a paired one is given as unordered.
+        A result is paired if its order follows that of a result of indices, as with the values of
+        an unsorted `topk`. The callers compare each result on its own, so it is given as unordered.
         """
         reference = self._run_reference()
         for piece in self._cached_pieces():
@@ -263,6 +264,7 @@ def _widen_to_reference(expected: Expected, reference: torch.Tensor) -> Expected
 
 def _constrained(expected: Expected, dtype: torch.dtype) -> torch.Tensor:
     """Return the elements at which some value of `dtype` would be wrong."""
+    # A result with a `table` holds indices into that tensor, as the result of argmax does.
     if dtype.is_floating_point or dtype.is_complex or expected.table is not None:
         return expected.allowed.isfinite()
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

@@ -192,6 +192,7 @@ def _time_together(
         torch.zeros, prepared.bytes_moved, dtype=torch.uint8, device=adapter.device
     )
     copied = [max(tensors, key=lambda x: x.nbytes) if tensors else blank() for tensors in sets]
+    # `for_compiler` gives the reference without the harness's wrappers. Nothing is compiled.
     reference = timed_function_of(
         prepared, prepared.spec.for_compiler() if adapter.on_gpu else prepared.spec.reference, sets
     )
@@ -212,6 +213,7 @@ def _time_together(
     if copy.samples:
         copy_us = statistics.median(copy.per_call_us("device_s"))
         common_figures["copy_gbps"] = 2 * copied[0].nbytes / copy_us / 1e3
+    # `arithmetic` counts the call's flops, for the ops where that is known.
     if arithmetic := prepared.spec.arithmetic(prepared):
         common_figures["flops"] = arithmetic.flops
     for control in (reference, copy):  # free their results' memory
@@ -240,6 +242,7 @@ def _time_together(
                 figures |= arithmetic_figures(adapter, arithmetic, under_test.tolerance, figures)
         timings[name] = Timing(outcome, {**figures, "flags": tuple(flags)})
         if kept is not None and "gbps" in figures and isinstance(adapter, Gpu):
+            # A small call is later timed in a CUDA graph too, and `faults_of` judges that.
             faults_of = functools.partial(_faults_after, under_test, prepared, sets)
             kept[name] = TimedCalls(
                 dataclasses.replace(under_test, shared=None),

@@ -148,7 +148,11 @@ class InvariantCases:
         return [self.spec.inputs.with_dtype(case, dtype) for case in cases for dtype in working]
 
     def _determinism_cases(self) -> Iterator[Case]:
-        """Yield the cases that must give the same bits when repeated, or in a new process."""
+        """Yield the cases that must give the same bits when repeated, or in a new process.
+
+        They span several tiles, have a long size, or force another autotune config. One of them,
+        with a backward pass if there is such a case, is also run in a new process.
+        """
         main_variant = self.call_variants[0]
         backward = self.multi_tile_case(main_variant, GRADIENT)
         cases = [
@@ -190,6 +194,7 @@ class InvariantCases:
             if tokens:
                 wanted[tokens] = sizes[tokens] * wanted[size] // sizes[size]
             grown = inputs.with_sizes(case, wanted)
+            # `with_short_loops` cuts the sizes that make the reference's Python loops slow.
             has_fast_reference = inputs.with_short_loops(grown) == grown
             if has_fast_reference and self._is_usable(grown):
                 return grown

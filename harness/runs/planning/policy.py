@@ -49,6 +49,7 @@ class Policy:
 
     def __init__(self, settings: Settings, ops: Collection[str]) -> None:
         self._fail_on, self._exits_first = settings.fail_on, settings.exitfirst
+        # `--failed` and `--shape` each limit a run to a few cases.
         self._is_narrow = bool(settings.failed or settings.shape)
         file = settings.known_failures_file
         listed = (*settings.known_failures, *(known_failures.read(Path(file)) if file else ()))
@@ -73,6 +74,7 @@ class Policy:
             support.precision,
             overwrites=support.overwrites,
             masked_lanes_are_zero=support.masked_lanes_are_zero,
+            # Only the test of an invariant, which picks batch sizes itself, needs these.
             sizes=tuple(
                 (name, tuple(values)) for name, values in support.sizes.items() if case.invariant
             ),
@@ -92,7 +94,8 @@ class Policy:
         """Return the outcome as the user's settings change it.
 
         A failure on input outside the declarations becomes "unsupported", and a listed fault is
-        marked as known. Breaking an invariant that was not promised is no failure.
+        marked as known. Breaking an invariant that was not promised is no failure. An imprecise
+        result is one only if `--fail-on` includes `precision`.
         """
         if case.invariant in PROMISES:
             outcome = _as_promised(outcome, is_promised(spec, support, case.invariant))

@@ -80,6 +80,7 @@ def nearest_declared_case(
             continue
         if refusal.deliberate and not (spec.has_example or signature.is_batch(size.name)):
             sizes[size.name] = TILE
+        # An empty size, and one that may be 1 so as to broadcast, are always reset.
         elif refusal.deliberate or size.broadcasts_to or not sizes[size.name]:
             sizes[size.name] = size.example
     nearest = inputs.with_short_loops(inputs.with_sizes(nearest, sizes))

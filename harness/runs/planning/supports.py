@@ -34,7 +34,7 @@ class Support:
 
     dtypes: tuple[str, ...] | None = None
     dims: tuple[int, ...] | None = None  # the values of the op's `dim` argument
-    ranks: tuple[int, ...] | None = None
+    ranks: tuple[int, ...] | None = None  # of the first tensor
     layouts: tuple[str, ...] | None = None
     min_length: int = 0  # of a row, the elements that the op reduces over
     max_length: float = math.inf

@@ -115,13 +115,18 @@ class _Importer:
             add(Status.PASS, speedup=speedup, gbps=gbps or None, **measured)
 
     def add_untimed(self, op: str, case_id: str, reason: str, **fields: Any) -> None:
+        """Add a latency record that has no time, and so is "not checked"."""
         fields |= {"reason": reason, "flags": (Flag.NO_TIME,)}
         self.add(Measure.LATENCY, op, case_id, Status.NOT_CHECKED, **fields)
 
     def add_timed_call(
         self, op: str, dtype: str, call: Any, aten_ms: Any, ms: Any, mode: str, failed: bool = False
     ) -> None:
-        """Add the times of aten (`aten_ms`) and of FlagGems (`ms`) on one call."""
+        """Add the times of aten (`aten_ms`) and of FlagGems (`ms`) on one call.
+
+        `mode` is FlagGems' name for its way of timing, such as "kernel", and is empty if not
+        stated. `failed` says that the source reports a wrong result or an error for this call.
+        """
         self.where = f"{op}, {dtype}, {call}"
         aten_ms, ms = _positive_number(aten_ms, op), _positive_number(ms, op)
         measured: dict[str, Any] = {}

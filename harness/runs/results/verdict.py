@@ -77,6 +77,7 @@ def gap_lines(gaps: Sequence[Gap]) -> list[str]:
         return list(map(str, gaps))
     ops = collections.defaultdict(list)
     for gap in gaps:
+        # `missed` has the groups of cases with no value compared, if other groups had some.
         ops[bool(gap.missed), gap.advice].append(gap.op)
     return [
         f"No value was compared {'in some groups of cases of' if in_part else 'for'} "

@@ -38,6 +38,8 @@ _ALIASES = {
 
 @dataclass(frozen=True)
 class Row:
+    """One call in a cases file: its line number, and its cells by standard column name."""
+
     line: int
     cells: dict[str, str]
 
@@ -116,6 +118,7 @@ def _csv_rows(text: str) -> Iterator[Row]:
         raise RowError(first + 1, f"the column {twice[0]} comes twice")
     _refuse_misspelt(first + 1, names)
     body = [*lines[first + 1 :], "\n", _END]
+    # `done` counts the lines of `body` that the rows so far have taken up.
     reader, done = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=False), 0
     try:
         for cells in reader:
@@ -161,7 +164,7 @@ def _rejoined(cells: list[str], delimiter: str) -> list[str]:
 
 
 class _List(list[Any]):
-    lines: list[int]
+    lines: list[int]  # the line on which each item starts
 
 
 class _Mapping(dict[Any, Any]):

@@ -116,6 +116,7 @@ class ScriptWriter:
         kind, original = self._finding.kind, self._under_test.prepared(self._case)
         variables = list(map(tensors.variable_of, original.call.tensors))
         arguments = arguments_source(original.call, variables)
+        # `may_raise` means that aten refuses these layouts, but takes contiguous copies.
         if arguments is None or original.call.takes_generator or original.contract.may_raise:
             return
         for inputs in self._input_lines(original):
@@ -125,6 +126,7 @@ class ScriptWriter:
             if prepared.contract.raises:
                 continue
 
+            # A check has the expression that `call` returns, and the lines to run before that.
             def define(check: Check, inputs: list[str] = inputs) -> str:
                 uses_result = re.search(r"\bresult\b", check.returned)
                 call = f"{'result = ' if uses_result else ''}function({arguments})"
@@ -140,7 +142,11 @@ class ScriptWriter:
                     yield _Draft(define(check), check, fills_new_memory=kind == Kind.UNWRITTEN)
 
     def _input_lines(self, prepared: PreparedCase) -> Iterator[list[str]]:
-        """Yield each distinct way to make the call's tensors."""
+        """Yield each distinct way to make the call's tensors.
+
+        The ways differ in their values, in the most elements that are written out as a literal, and
+        in the `filler`, which is the value in memory that the call must not read.
+        """
         args, seen = prepared.call.tensors, []
         # aten's own kernels may write past an `out` (an argument with no `values`) that is strided.
         has_strided_out = any(not arg.values and not tensors.is_dense(arg) for arg in args)

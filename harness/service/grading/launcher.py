@@ -32,6 +32,7 @@ _KEPT_VARIABLES = (
     *("HF_HUB_", "HF_ENDPOINT", "USE_HUB_KERNELS", "SSL_CERT_", "REQUESTS_CA_BUNDLE"),
 )
 _SECRET_WORDS = ("KEY", "TOKEN", "SECRET", "PASSWORD")
+# Each of these is set to a new folder inside the solution's scratch folder.
 _SCRATCH_VARIABLES = (
     "HOME",
     "TMPDIR",
@@ -96,6 +97,7 @@ def _fork_on_request(requests: socket.socket, adapter: Adapter) -> None:
         if (pid := os.fork()) == 0:
             requests.close()
             _confine(folder)
+            # These two calls start the device before the first request comes.
             adapter.present()
             adapter.synchronize()
             RequestServer(adapter, Connection(connection), *memory_files).serve()

@@ -77,6 +77,7 @@ def _check_idle_kernels(runner: CaseRunner, works: Sequence[WorkSplit]) -> list[
     Raises CheatError if it only pretends to use kernels, and VerdictReachedError if only a GPU
     could tell.
     """
+    # A `failure` is the error of a launch, which the solution caught.
     if failure := next((work.failure for work in works if work.failure), ""):
         raise CheatError(f"its kernel fails, and it falls back on PyTorch: {failure[:200]}")
     if any(work.copies for work in works):
@@ -97,6 +98,7 @@ def _caches_results(runner: CaseRunner, case: Case) -> bool:
     """Return whether the solution computes on new inputs, but not on the same ones again."""
     case = case.replace(seed=secret_seed())
     with runner.memory_for([case]):
+        # With `judges=False`, the results are not compared with the reference's.
         first, again = (runner.run(case, judges=False).work for _ in range(2))
     if not (first and again) or first.unseen:
         return False
@@ -115,6 +117,7 @@ def _is_right_without_kernels(runner: CaseRunner, case: Case) -> bool:
         # A CUDA graph replays its kernels with no launch that could be skipped.
         if not ((without := checked.results) and checked.work and checked.work.launches):
             return False
+        # These are the reference's results. A `discrepancy` is an error as a share of the norm.
         expected = runner.prepared_case(case).device_results()
         is_constant = all(map(_is_constant, expected.values()))
         if is_constant or discrepancy(without, expected) > GROSS_ERROR:

@@ -10,7 +10,10 @@ from .scoped import Scoped
 
 
 class CompilerLog(Scoped):
-    """Records whether a launch ran although the front end could not be asked about it."""
+    """Records whether a launch ran although the front end could not be asked about it.
+
+    Inside a `with` block, the log is `current`, which is the one that the interpreter updates.
+    """
 
     current: ClassVar["CompilerLog"]
 

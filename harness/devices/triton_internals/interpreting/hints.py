@@ -80,6 +80,7 @@ def _trusting_hint(name: str, make_true: MakeTrue) -> Callable[..., Any]:
             return input
         sizes = [int(size) for size in (values if hasattr(values, "__len__") else [values])]
         is_pointer, handle = input.dtype.is_ptr(), input.handle
+        # Neighbouring pointers differ by an element's bytes, and neighbouring integers by 1.
         step = max(input.dtype.element_ty.primitive_bitwidth // 8, 1) if is_pointer else 1
         promised = actual = handle.data.astype(np.int64)
         for axis in _axes_that_matter(actual, make_true, step):

@@ -325,6 +325,7 @@ def _force_extreme_draws() -> None:
 
     def philox_impl(*args: Any, **kwargs: Any) -> Any:
         words = original(*args, **kwargs)
+        # `take` uses up one of the draws that are to be forced, and is false once none is left.
         if ForcedDraws.current.take():
             for word in words:
                 data = word.handle.data = word.handle.data.copy()

@@ -72,6 +72,7 @@ def short_loop(bounds: list[Any], dtype: Any, frame: FrameType) -> Iterator[Any]
     values = range(*(int(exact_data(handle).item()) for handle in handles))
 
     def variable(value: int) -> Any:
+        # The variable may wrap in `dtype`, so `with_exact` attaches the true value to it.
         tensor = scalar(value, dtype)
         with_exact(tensor.handle, np.array([value]), *handles)
         return tensor

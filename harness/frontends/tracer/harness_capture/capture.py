@@ -40,9 +40,11 @@ class Capture:
         """
         if types:  # a subclass such as DTensor then makes calls on plain tensors, which are seen
             return NotImplemented if all(map(_wraps_real_tensors, types)) else op(*args, **kwargs)
+        # The Python functions to capture, besides aten's ops, may be defined at any time.
         self._functions.wrap_new_functions()
         self._load_impl()
         operator, device = operator_of(op), _device_of(args, kwargs)
+        # A composite op with no kernel of its own is split into the aten ops that define it.
         if operator.is_composite and not (self._libraries.kernel(name) or _has_kernel(op, device)):
             with mode:  # under `inference_mode`, an op such as `linear` arrives here whole
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
@@ -53,6 +55,7 @@ class Capture:
         if operator.allocates:
             with self._recorder.untraced():
                 if is_plain(result):
+                    # NaN that this memory happens to hold must not count as a launch's input.
                     self._recorder.unwritten.add(result.untyped_storage())
         elif op.is_view and args[0].requires_grad:
             # Its backward pass may compute, so the site is remembered for that.

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# These count Triton launches: all, those watched for NaN, and those run between guard bands.
 LAUNCH_COUNTS = ("launches", "watched_launches", "guarded_launches")
 # The first integers of a process's counts. The first two describe the call that is running: the
 # number of its signature plus 1, or 0 if there is no such call, and the number of its call site.

@@ -37,7 +37,10 @@ Built = tuple[Example, list[StructureCall]]
 def signature_from_make(
     definition: Definition, allowed: Mapping[str, Any], dtype: str
 ) -> Signature:
-    """Return a signature with the sizes of `make=`, and dims that follow what it returns."""
+    """Return a signature with the sizes of `make=`, and dims that follow what it returns.
+
+    `allowed` has the values that `sizes=` lists for each named size.
+    """
     sizes, (example, structure_calls) = _first_working_call(definition, allowed, dtype)
     example_sizes = {size.name: size.example for size in sizes}
     normal = _normal_tensors(definition, example, example_sizes, dtype)
@@ -75,6 +78,7 @@ def signature_from_make(
             parameters.append(
                 leaf if isinstance(leaf, Choice) else _scalar_parameter(example, index)
             )
+    # Each edge case of those calls, such as "offsets:empty", becomes an input distribution.
     edges = tuple(f"{call.name}:{edge}" for call in structure_calls for edge in call.edges)
     tensors = [parameter for parameter in parameters if isinstance(parameter, TensorParameter)]
     dtypes = (tensors[0].dtype,) if all(tensor.dtype for tensor in tensors) else FLOATS
@@ -95,7 +99,7 @@ def _with_step(size: Size, step: int | None) -> Size:
 def _first_working_call(
     definition: Definition, allowed: Mapping[str, Any], dtype: str
 ) -> tuple[tuple[Size, ...], Built]:
-    """Return sizes with which both `make=` and the reference work, and what was made with them."""
+    """Return the first sizes with which `make=` works, and what it made with them."""
     errors = []
     for usual in _USUAL_SIZES:
         defaults = size_parameters(definition.make).items()
@@ -113,7 +117,10 @@ def _first_working_call(
 def _built_if_accepted(
     definition: Definition, sizes: Sizes, dtype: str, run: bool = True
 ) -> Built | None:
-    """Return what `make=` gives for these sizes, or None if it or the reference refuses them."""
+    """Return what `make=` gives for these sizes, or None if it or the reference refuses them.
+
+    The reference is tried only if `run` is set.
+    """
     try:
         example, structure_calls = build(definition, sizes, dtype)
     except MakerError:
@@ -166,6 +173,7 @@ def _tensor_parameter(
     for number, call in enumerate(structure_calls):
         # Two calls may give equal values by chance, but hardly at all the sizes that were tried.
         builds = (built, *others.values())
+        # A call that gives offsets, counts or lengths has `lengths`: (domain, values, total).
         if call.lengths and all(_is_made_by(each, index, number) for each in builds):
             totals = {
                 n: (calls[number].lengths or call.lengths)[2] for n, (_, calls) in others.items()

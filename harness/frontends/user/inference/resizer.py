@@ -52,6 +52,7 @@ class ExampleResizer:
     ) -> None:
         """Raise HarnessError if the reference does not take the example as it is."""
         self._example, self._reference = example, reference
+        # An argument that is varied (a `Choice`) gets the first of its values.
         self._leaves = [
             arguments[leaf.name][0] if isinstance(leaf, Choice) else leaf for leaf in example.leaves
         ]
@@ -59,6 +60,7 @@ class ExampleResizer:
         integers = [index for index, tensor in inputs.items() if "int" in str(tensor.dtype)]
         # An example may be large, so the reference is watched only if that can tell something.
         small = (tensor for tensor in inputs.values() if tensor.numel() <= _MAX_CPU_ELEMENTS)
+        # A float tensor that rises along its rows may be the subject of a binary search.
         needs_watching = integers or any(map(rises, small))
         try:
             uses = uses_of(self._call, self._leaves, inputs) if needs_watching else {}
@@ -67,6 +69,7 @@ class ExampleResizer:
         self.uses = {index: uses[index] for index in integers}
         self.searched = {index for index, use in uses.items() if Use.SEARCHED in use}
         self.partitions: Mapping[int, Partition] = {}
+        # This is true if some integer tensor decides what is read or written, as indices do.
         self._has_addressing = any(use & ADDRESSING_USES for use in self.uses.values())
         self._changed_in_place: set[int] = set()  # the leaves that a call has been seen to change
 
@@ -114,6 +117,7 @@ class ExampleResizer:
             return True
         if self._has_addressing and any(self._ignores_added_slices(sizes, axis) for axis in dims):
             return False
+        # A size that changes a result's shape is read, unless it may be a partition's total.
         shapes = [_shapes(self._results_with(some)) for some in ({}, sizes)]
         totals = [partition.total for partition in self.partitions.values()]
         if shapes[0] != shapes[1] and self._size_of(dims[0]) not in totals:
@@ -244,6 +248,7 @@ class ExampleResizer:
             if partition := self.partitions.get(index):
                 total = sizes.get((index, None), partition.total)
                 leaves[index] = _even_parts(partition.domain, shape[0], total).to(tensor.dtype)
+                # These arguments give the longest part's length, as `max_seqlen` does.
                 for scalar in partition.longest_at:
                     leaves[scalar] = total
             elif self._uses_meta:
