@@ -39,6 +39,7 @@ def exponential_(
         raise RuntimeError(f"the generator is on {generator.device}, but the tensor on {x.device}")
     # Autograd learns from `zero_` that the old values no longer matter, and refuses a leaf.
     data = x.zero_().detach() if x.requires_grad and torch.is_grad_enabled() else x
+    # The dispatcher is needed if a tracer or a mode must see the op, or if `x` may have no memory.
     if not registered.needs_dispatcher(x):
         _fill(data, float(lambd), generator)
     elif generator is None and _is_functionalised(x):
@@ -158,8 +159,11 @@ def _draw(
     key, seed, offset = _reserve(device, generator, steps)
     if key is not None:
         _, launches = _launches(x.numel(), x.dtype, device, not address % 16, True)
+    # The kernel takes the seed and the first counter as four int32. A counter gives four random
+    # words, and the generator's offset counts words.
     words = _as_words(_as_bytes(seed, offset // 4))
     for build, programs, scalars in launches:
+        # `direct` launches the compiled kernel with less overhead. The first launch may set it.
         if build.direct:
             build.direct(programs, (address, key, *words, *scale), scalars)
         else:
@@ -232,5 +236,5 @@ def _launches(
 
 @functools.cache
 def _build(device: torch.device, *_specialised_on: object) -> Build:
-    """Return the one `Build` that serves all launches with these properties."""
+    """Return the one compiled variant of the kernel for all launches with these properties."""
     return Build(philox.exponential, target_of(device), num_warps=4)

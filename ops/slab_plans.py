@@ -21,7 +21,12 @@ _LINES = 8  # in a tile; a thread loads one vector of 16 bytes from each
 def schedule(
     formula: KernelFormula, rows: RowView, geometry: RowGeometry, target: Target
 ) -> Launches | None:
-    """Return the launches for large slabs of a few rows, or None if the table's tiles will do."""
+    """Return the launches for large slabs of a few rows, or None if the table's tiles will do.
+
+    The table is the tuning table. None is also returned if there are more rows than the GPU runs
+    programs at once. `Launches` is the launches, with the number of scratch elements they need.
+    """
+    # `inner` is the number of rows in one slab, and `vector` is how many of them one load covers.
     inner, slab_count = geometry.inner, geometry.rows // geometry.inner
     # Otherwise a tile of rows is full, and its threads load 8 bytes or more.
     tiles_are_poor = geometry.vector * geometry.element_bytes < 8 or inner != next_power_of_2(inner)

@@ -90,4 +90,5 @@ def _draw(
         for key, group in clipped.groupby(["op", series])
     }
     title = f"{title}\n{_caption(comparison, rows)}"
+    # The last field makes the plot's dashed line y = x. Against bytes moved, it is y = 1.
     return draw_scatter(Scatter(title, (title_of(x), title_of(y)), points, x != _BYTES_MOVED), path)

@@ -3,6 +3,7 @@
 A `Side` holds the results of one device or one run. A `Tally` counts the cases of one
 implementation, op and dtype. A case "falls back" if the implementation let PyTorch do the work. A
 dtype is well checked if the implementation's kernel passed enough varied cases and none failed.
+`side.counted_cases()` is the accuracy rows, without the tests of invariants that did not fail.
 """
 
 import collections
@@ -59,6 +60,7 @@ def safe_ops(side: Side, tallies: Sequence[Tally]) -> pd.DataFrame:
         dtype_cells = ", ".join(well_checked), ", ".join(others)
         rows.append((impl, op, *dtype_cells, passed, remarks, well_checked))
     columns = ["impl", "op", "well_checked_in", "barely_checked_in", "cases_passed", "remarks"]
+    # `DTYPES` is a hidden column, with the list of the dtypes that each row is about.
     return pd.DataFrame(rows, columns=[*columns, DTYPES])
 
 

@@ -44,6 +44,8 @@ def _for_overview(side: Side, section: Section, ops_with_page: set[str]) -> Sect
 
     The column `impl` is dropped if it would be the same in every row.
     """
+    # `OPS` is a hidden column with the ops that a row is about. `link_column` names another, with
+    # the anchor that each cell links to.
     if (table := section.table) is None or not {"op", OPS} & set(table):
         return section
     if "op" in table and link_column("op") not in table:
@@ -77,6 +79,7 @@ def _cause_section(side: Side) -> Iterator[Section]:
             "impl": group["impl"],
             "ops": len(group["ops"]),
             "such_as": abbreviated_list(group["ops"]),
+            # This hidden column has the full list behind the abbreviated one.
             parts_column("such_as"): {"": " ".join(group["ops"])},
             OPS: group["ops"],
         }
@@ -105,9 +108,11 @@ def _unchecked_section(side: Side, csv: Path) -> Iterator[Section]:
 
 def overview(side: Side, tallies: Sequence[Tally], csvs: Mapping[str, Path]) -> list[Section]:
     """Return the sections for the vendor's page. `csvs` has each CSV file, by its stem."""
+    # In this copy, each failing row has a link to its fault, and results of older code are marked.
     linked_side = vendor.with_links(side)
     sections = list(_findings_section(side, csvs["findings"]))
     if tallies:
+        # The anchor to which each op's cells in the accuracy matrix link.
         explained_at = {tally.op: _op_anchor(side, tally.op) for tally in tallies}
         explained_at |= {t.op: _doubts_anchor(side, t.op) for t in tallies if t.explanation}
         safe = coverage.safe_ops(linked_side, tallies)
@@ -142,6 +147,7 @@ def write_op_pages(
     for tally in tallies:
         tallies_by_op[tally.op].append(tally)
     for op, rows in side.table[side.table["status"] != "not_provided"].groupby("op"):
+        # A source is one of the runs behind the side. Here each keeps only this op's findings.
         sources = tuple(
             dataclasses.replace(source, findings=tuple(f for f in source.findings if f["op"] == op))
             for source in side.sources

@@ -28,7 +28,7 @@ class Section:
     Attributes:
         title: The heading.
         lines: Paragraphs of plain text.
-        table: A table; `grid` describes its hidden columns.
+        table: A table. The module `grid` describes its hidden columns, such as `ID`.
         plots: Images. None stands for a plot with no points, and is skipped.
         findings: Reports of bugs, each shown as a box that can be opened.
         links: Files to link to.

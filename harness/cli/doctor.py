@@ -42,6 +42,7 @@ _ADVICE = {
     "triton": "install the Triton that goes with this torch (see docs/reference/deployment.md)",
     "patches": "install a Triton that the interpreter supports (see docs/reference/interpreter.md)",
     "dtypes": "leave the missing ones out with --dtype",
+    # These are the device's timing events, as in `torch.cuda.Event`.
     "events": "timing falls back on synchronised wall time, and says so",
     "generator": "leave exponential_ out with --op, and send us this file",
     "kernel": "Triton cannot build or launch here: check its toolchain, and send us this file",

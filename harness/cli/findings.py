@@ -56,7 +56,7 @@ def detail_lines(finding: Finding) -> Iterator[str]:
         "module": finding.module,
         "when": step,
         "from": _line_text(finding.called_from),
-        "given": finding.given,
+        "given": finding.given,  # the call before it was shrunk
         "call": finding.call,
         "actual": finding.actual,
         "expected": finding.expected,
@@ -64,7 +64,7 @@ def detail_lines(finding: Finding) -> Iterator[str]:
         "launch": finding.launch,
         "config": finding.config,
         "suggests": finding.suggests,
-        "also as": ", ".join(finding.also),
+        "also as": ", ".join(finding.also),  # other kinds of fault that have the same line
     }
     yield from (labelled(label, text) for label, text in parts.items() if text)
     for index, place in enumerate(finding.where):
@@ -76,6 +76,7 @@ def detail_lines(finding: Finding) -> Iterator[str]:
     if finding.where_note:  # why no line was found
         yield labelled("where", finding.where_note)
     if finding.repro:
+        # The warning is empty unless the script, when it was tried, did not show the fault.
         warning = repro_doubt(msgspec.to_builtins(finding))
         yield labelled("repro", f"{finding.repro} {warning}".rstrip())
 

@@ -14,7 +14,11 @@ from .terminal import say
 
 
 def trace(as_json: bool, command: list[str], out: Path, steps: int, op: list[str] | None) -> int:
-    """Run a program, write its op calls to a file of cases, and return the exit status."""
+    """Run a program, write its op calls to a file of cases, and return the exit status.
+
+    The counts of calls are divided by `steps`, the number of steps that the program runs. `op` has
+    patterns of aten overloads to record.
+    """
     out = out.resolve()
     if out.is_dir() or not os.access(out if out.exists() else out.parent, os.W_OK):
         raise HarnessError(f"cannot write to {out}")

@@ -121,12 +121,16 @@ class PreparedGradientCase(PreparedCase):
             # normalising op would cancel it.
             dtype, seed = getattr(torch, arg.dtype), self.case.seed + 500 + number
             made = make_values(arg.values, arg.shape, (), dtype, seed, device)
+            # `fitted` makes the values equal wherever the layout gives elements one address.
             values.append(place(arg.shape, arg.layout).fitted(made))
         return values
 
     @functools.cached_property
     def contract(self) -> Contract:
-        """Return the contract of both passes together, derived from the forward pass's."""
+        """Return the contract of both passes together, derived from the forward pass's.
+
+        If the reference gives no input a gradient, the contract is to raise `NoBackwardError`.
+        """
         if self.forward.contract.raises:
             return self.forward.contract
         if not self.differentiated_inputs:

@@ -85,6 +85,7 @@ class Spec(abc.ABC):
 
         `nonzero` is an example. It also counts if the reference raises on other values.
         """
+        # `reseeded` is the same case with the next seed, and so with other values.
         return prepared.reseeded.result_types != prepared.result_types or bool(
             prepared.reseeded.contract.raises
         )
@@ -136,7 +137,7 @@ class Spec(abc.ABC):
         """Return whether the quick profile has this case, as a fixed case or as a gradient case."""
         if fixed_cases(self.inputs).get(case):
             return True
-        if self.inputs.is_generated_in_advance:
+        if self.inputs.is_generated_in_advance:  # its cases are stored, as the catalogue's are
             return False
         return gradient_cases(self.inputs).get(case, False)
 

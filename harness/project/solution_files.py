@@ -30,13 +30,13 @@ class _File(msgspec.Struct):
 
 class _Build(msgspec.Struct):
     entry_point: str
-    destination_passing_style: bool = True
+    destination_passing_style: bool = True  # whether it is passed the output tensors to fill
 
 
 class _Solution(msgspec.Struct):
     spec: _Build
     sources: list[_File]
-    definition: str = ""
+    definition: str = ""  # the name of the problem that it solves
 
 
 def solution_files(path: Path) -> list[Path]:

@@ -61,6 +61,7 @@ class LoadedCode:
         self.aten_kernels: binding.Kernels = {}
         if setup.catalogue:
             self.aten_kernels = binding.intercept_registrations(adapter.device.type)
+        # The base is the older version, with `--against` or in a bisection.
         has_base_version = any(impl.is_base for impl in setup.implementations)
         with unloading_users_modules() if has_base_version else contextlib.nullcontext():
             self.specs = load_specs(setup.spec_files)
@@ -103,6 +104,7 @@ class LoadedCode:
         # The names that the settings map ops to are meant for the user's own implementation.
         is_built_in = impl in (DEFAULT_IMPL, COMPILED_ATEN, *self._reference_impls)
         mapped_names = {} if is_built_in or self._setup.captured else self._setup.names
+        # These ops are mapped to a function that the module lacks.
         absent = [op for op, name in mapped_names.items() if self.function_name(impl, op) != name]
         module = self.modules[impl]
         functions = [name for name, member in vars(module).items() if callable(member)]

@@ -42,7 +42,7 @@ _KINDS_THAT_NEED_HARNESS = (
     Kind.STRAY_READ,
     Kind.MASKED_LOAD,
     Kind.STREAM,
-    Kind.FALSE_HINT,
+    Kind.FALSE_HINT,  # an untrue promise to the compiler, as with `tl.multiple_of`
 )
 _MAX_STORED_ELEMENTS = 2**21  # larger tensors are not stored; the harness makes them again
 _MAX_SHOWN_ELEMENTS = 16  # inputs this small are also printed in the script's header
@@ -198,7 +198,7 @@ def _values_context(under_test: FunctionUnderTest, prepared: PreparedCase) -> di
     if max(prepared.elements, *result_sizes, 0) > _MAX_STORED_ELEMENTS:
         return None
     calls = []
-    for variant, _ in calls_to_make(under_test, prepared):
+    for variant, _ in calls_to_make(under_test, prepared):  # the prepared case of each call
         oracle = None if prepared.contract.raises else under_test.oracle(variant)
         bounds = list(oracle.final()) if isinstance(oracle, ValueOracle) else []
         # The script can neither judge a large result in slices, nor pair values with indices.

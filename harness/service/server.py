@@ -1,7 +1,8 @@
 """Inside a worker: prepare Triton and the device, then answer requests one at a time.
 
 `requests.py` describes each request, and `loaded_code.py` finds the functions that they are about.
-When tuning, a plan is one choice of block sizes and warps for a built-in kernel.
+When tuning, a plan is one choice of block sizes and warps for a built-in kernel. A shape class,
+or `kind`, is the calls that share one plan in the tuning table.
 """
 
 import contextlib
@@ -72,6 +73,7 @@ class Server:
 
     def __init__(self, setup: Setup, send: Callable[[Event], None]) -> None:
         self._setup, self._progress = setup, ProgressReporter(send)
+        # Every call of a user's reference runs inside this context.
         OBSERVER.watching = self._watching_reference
         warnings.simplefilter("ignore")
         np.seterr(all="ignore")
@@ -173,6 +175,7 @@ class Server:
         share one run of the reference, and their results are hashed so that they can be compared.
         """
         under_test = self._code.under_test(request.impl, request.case.op, request.tolerance)
+        # A patient request lets the interpreter run more programs before it gives up.
         under_test = dataclasses.replace(under_test, has_larger_budget=request.patient)
         if request.case.invariant:
             return judge_invariant(under_test, request.case)
@@ -197,6 +200,7 @@ class Server:
 
     @answer.register
     def _independent_sizes(self, request: requests.FindIndependentSizes) -> IndependentSizes:
+        """Return the sizes, such as a batch, along which the reference's rows are independent."""
         return independent_sizes(self._code.specs[request.case.op], request.case)
 
     @answer.register
@@ -262,6 +266,7 @@ class Server:
 
     @answer.register
     def _warm(self, request: requests.Warm) -> None:
+        """Make one call, which puts the case's kernels in the compile cache."""
         measure.warm(self._code.under_test(request.impl, request.case.op), request.case)
 
     @answer.register

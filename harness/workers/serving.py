@@ -41,7 +41,7 @@ def serve(connection: Connection, setup: Setup, events: EventFile) -> None:
     def report(event: Event) -> None:
         """Tell the harness of an event, such as the start of a call or of a compile."""
         events.append(event)
-        if event in URGENT:
+        if event in URGENT:  # the harness times compiles, and must hear of them at once
             connection.send((None, None))  # only to wake the harness
 
     while True:

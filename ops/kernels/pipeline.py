@@ -4,6 +4,9 @@ The second pass follows a few megabytes behind the first, so it reads from L2 an
 from memory only once. This is what "pipelined" means in this package; it is unrelated to Triton's
 `num_stages`. The first pass reduces each row to its statistics, `row_max` and `acc` (see
 `formulas`). `schedules` explains the arguments that are not explained here.
+
+Only a backward op has `y`, which is the softmax's output or the reduction's gradient. With PEEL, a
+row's unaligned ends are its *edges*, and `n_head` is the length of the first.
 """
 
 import triton
@@ -137,6 +140,7 @@ def pipelined(
     in which programs start therefore decides the speed, but not whether the result is right.
 
     With OVERLAP, the last block along each axis is moved back until it is full, so none needs a mask.
+    A writer that reduces its rows itself takes FALLBACK_N columns at a time.
     """
     wait_for_previous_launch(CHAINED)
     stride_xn, stride_yn, stride_on = hint_multiples(stride_xn, stride_yn, stride_on, DIVISOR)

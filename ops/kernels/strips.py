@@ -1,9 +1,11 @@
 """The kernel for long rows over an outer dim, with vector accesses at any inner size, on NVIDIA.
 
-It folds a slab into lines as `slabs` describes, with a period of `n_groups * n_inner`. A program
-takes a *strip*, which is BLOCK_P positions of every line. A strip is small enough to stay in the
-SM's cache between the two passes. Each row lies at `n_groups` positions, so between the passes the
-programs exchange their statistics. With 6 rows, 2 groups and strips of 4:
+A slab is a contiguous matrix whose `n_inner` columns are the op's rows. The kernel folds it into
+lines as `slabs` describes, with a period (a line's length) of `n_groups * n_inner`. A program takes
+a *strip*, which is BLOCK_P positions of every line. A strip is small enough to stay in the SM's
+cache between the two passes. Each row lies at `n_groups` positions, so between the passes the
+programs exchange their statistics, `row_max` and `acc` (see `formulas`). With 6 rows, 2 groups and
+strips of 4:
 
     position   0  1  2  3 | 4  5  6  7 | 8  9 10 11
     row        0  1  2  3 | 4  5  0  1 | 2  3  4  5
@@ -39,7 +41,11 @@ def _strip_of(pid, n_inner, n_groups, BLOCK_P: tl.constexpr):
 
 @triton.jit
 def _edges(offs_p, period, n_head, n_body, slab_size):
-    """Return the offsets and the mask of each position's element before the body and after it."""
+    """Return the offsets and the mask of each position's element before the body and after it.
+
+    The body is the slab's aligned part, of `n_body` elements, and `n_head` elements come before it.
+    The offsets count from its start.
+    """
     offs_tail = offs_p + n_body // period * period
     offs_tail = tl.where(offs_tail < n_body, offs_tail + period, offs_tail)
     offs = tl.where(tl.arange(0, 2)[None, :] == 0, offs_p[:, None] - period, offs_tail[:, None])
@@ -101,6 +107,8 @@ def in_strips(
 
     LANES threads share a position, and in each of `n_steps` steps each of them loads BLOCK_N lines.
     DIVISOR divides the period. BLOCK_GROUPS is a power of two that is at least `n_groups`.
+    KEEP and EVICT are the eviction policies of the first pass and of the second. Only a backward op
+    has `y`, which is the softmax's output or the reduction's gradient.
 
     CUDA does not promise that the programs waited for have started. So a program polls at most
     `max_polls` times, and then reduces its whole rows itself.

@@ -29,7 +29,7 @@ _PATTERNS = {
 class PrecisionLog(Scoped):
     """Collects in `seen` the lower precisions of the kernels that run inside its block."""
 
-    current: ClassVar["PrecisionLog"]
+    current: ClassVar["PrecisionLog"]  # the log of the innermost `with` block, set by `Scoped`
 
     def __init__(self, seen: set[str]) -> None:
         self.seen = seen

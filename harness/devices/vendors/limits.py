@@ -1,4 +1,8 @@
-"""Checking a launch against a vendor's limits."""
+"""Checking a launch against a vendor's limits.
+
+`vendor.poses_as` names the vendor whose limits apply, which for the CPU is "cuda".
+`vendor.target[2]` is the number of threads in a warp.
+"""
 
 import enum
 import math
@@ -56,6 +60,7 @@ def check_launch(vendor: Vendor, grid: Sequence[int], warps: int) -> None:
 def check_tile(vendor: Vendor, size_bytes: int, warps: int) -> None:
     """Raise LimitError if a program of `vendor` cannot hold `size_bytes` of tiles at once."""
     limits = vendor.limits
+    # The unified buffer is the on-chip memory in which an Ascend core holds a program's tiles.
     if limits.buffer_bytes and size_bytes > limits.buffer_bytes:
         raise LimitError(
             f"a program's tiles take at least {size_bytes // 1024:,} KiB; "

@@ -38,6 +38,8 @@ class AtenInputs(OpInputs):
     """
 
     dtypes = (*FLOATS, *INTEGERS)
+    # There are thousands of overloads, so each gets few combinations of sizes and arguments, and a
+    # fifth of the usual number of drawn cases. `listed_cases` already has all the fixed ones.
     gets_many_cases = False
     is_generated_in_advance = True
     random_share = 0.2
@@ -50,6 +52,7 @@ class AtenInputs(OpInputs):
     def signatures(self) -> Sequence[Signature]:
         """Return the signatures for drawn cases, each starting at sizes that aten accepted."""
         signatures = []
+        # Each has an example that aten takes, and the groups of its sizes that may grow together.
         for resizable in catalogue.cases_of(self.name).resizable:
             signature = AtenSignature.of(
                 resizable.example, resizable.groups, [resizable.example.dtype]
@@ -87,7 +90,7 @@ class AtenInputs(OpInputs):
         if families.is_undefined(case):
             return False
         if any(operand.below == 0 and operand.numel for operand in operands(case).values()):
-            return False  # it needs indices into an empty dim
+            return False  # it needs indices into an empty dim; `below` is their upper limit
         if not arguments.needs_aten_call(case) and not case.layouts:
             return True
         try:
@@ -108,6 +111,7 @@ class AtenInputs(OpInputs):
         return families.special_distributions(case)
 
     def drawn_distributions(self, case: Case) -> Sequence[str]:
+        """Return the special input distributions that a drawn case may have, which are none."""
         return ()  # aten has not been asked about them at other sizes
 
     def with_dtype(self, case: Case, dtype: str) -> Case:
@@ -128,6 +132,7 @@ class AtenInputs(OpInputs):
         return with_leaves_mapped(case, as_integer).replace(dtype=dtype)
 
     def with_fitting_strides(self, case: Case) -> Case:
+        """Return the case, with "transposed" for any explicit strides that no longer fit."""
         with contextlib.suppress(CaseEndedError):  # such a case is not valid anyway
             return super().with_fitting_strides(case)
         return case
@@ -184,6 +189,7 @@ class AtenInputs(OpInputs):
         return case.replace(values=one_of("input distribution", distribution, known))
 
     def case_of_row(self, shape: Sizes | Sequence[int], dtype: str, row: Mapping[str, str]) -> Case:
+        """Return the case for a row of a cases file. `row` has the text of each column."""
         return case_files.case_of_row(self, shape, dtype, row)
 
 

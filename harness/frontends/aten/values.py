@@ -2,7 +2,7 @@
 
 An `Operand` is a case's description of one tensor. Its `listed` holds its exact values, if the case
 gives them. If it holds indices, each is less than its `below`. A `SizeLocation` is a tensor's name
-with one of its dims.
+with one of its dims, or with None for the limit of its indices.
 """
 
 import functools
@@ -29,6 +29,7 @@ _CPU = torch.device("cpu")
 def parameter_of(name: str, operand: Operand, dims: Mapping[SizeLocation, Dim]) -> TensorParameter:
     """Return the parameter for an operand. A size that is not in `dims` is a constant."""
     shape = tuple(dims.get((name, dim), Dim((), size)) for dim, size in enumerate(operand.shape))
+    # An empty dtype means that the tensor takes the case's.
     dtype = "" if operand.dtype == CASE_DTYPE else operand.dtype
     if operand.listed is not None:
         return TensorParameter(name, shape, dtype, Domain.EXAMPLE)
@@ -69,6 +70,7 @@ def make_cheaply(
     name: str, operand: Operand, distribution: str, dtype: torch.dtype, seed: int, position: int
 ) -> torch.Tensor:
     """Return values like those of `make`, but far sooner, to ask whether aten takes a call."""
+    # Indices, masks, listed values and sorted tensors are not cut from the pool.
     if not operand.is_data or name in _SORTED_ARGUMENTS:
         return make(name, operand, distribution, dtype, seed, position)
     pool = _pool(name if name in _DISTRIBUTION_BY_NAME else "", distribution, dtype, position)

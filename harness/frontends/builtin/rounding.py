@@ -52,6 +52,7 @@ def sum_error(terms: torch.Tensor, dims: Sequence[int], acc: torch.finfo) -> tor
     )
     if len(sampled_rows) == len(rows):
         return error + 2 * serial.view(error.shape)
+    # Only some rows were summed, so the worst relative error among them stands for every row.
     return error + 2 * finite(serial / sampled_rows.abs().sum(1)).max() * abs_sum
 
 

@@ -73,6 +73,7 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
         return self.op(*args, **kwargs)
 
     def adapt(self, implementation: Any) -> Any:
+        """Adapt it as for any aten op, unless the overload returns nothing."""
         return AtenOp.adapt(self, implementation) if self.op._schema.returns else implementation
 
     def is_random(self, case: Case) -> bool:
@@ -89,8 +90,8 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
             prepared = copy.copy(prepared)
             prepared.call = self.inputs.arrange(prepared.case, leaves)
         returns = len(self.op._schema.returns)
-        # `AtenOp` calls the sibling that writes no argument, which will do only if the op returns
-        # all that it writes.
+        # `AtenOp` calls the overload's variant that writes no argument, as `add` for `add_`. That
+        # will do only if the op returns all that it writes.
         if not self.plain_reference and returns and returns >= len(schemas.written_names(self.op)):
             return AtenOp._reference(self, prepared, tensors)
         args, kwargs = prepared.call.bind(tensors, None, CPU)
@@ -111,6 +112,7 @@ class CapturedAtenOp(CapturedSpec, AtenOp):  # type: ignore[misc]
             return self.hiding_private_values(
                 AtenOp.oracle(self, prepared, tolerance), prepared.case
             )
+        # `is_summed` marks a reduction over the axes that were cut, so no part can be judged alone.
         if self.inputs.captured(prepared.case).is_summed and prepared.elements > _MOST_SHADOWED:
             named = schemas.by_name(self.op, *prepared.call.bind(prepared.values, None, CPU))
             # If aten's own CPU kernel is under test, it may add one term at a time.

@@ -95,6 +95,7 @@ class CapturedInputs(OpInputs):
         return CallWithRepeats(leaves, self.captured(case).structure)
 
     def with_fitting_strides(self, case: Case) -> Case:
+        """Return the case as it is, where other ops replace strides that its sizes outgrow."""
         return case  # sizes only shrink, so the strides still fit
 
     def size_names(self, case: Case) -> list[str]:
@@ -116,6 +117,7 @@ class CapturedInputs(OpInputs):
     def describe_values(self, case: Case, tensor: TensorParameter) -> str:
         """Return the word that a report shows for a tensor's values, such as "captured"."""
         index = self.signature(case).tensors.index(tensor)
+        # `load` reads a tensor's stored values. A tensor that the op does not read has none.
         if self.captured(case).tensors[index].load is None:
             return _UNREAD
         # `Domain.EXAMPLE` means that no other values are known to be valid.
@@ -144,6 +146,7 @@ class CapturedInputs(OpInputs):
                 if below := min((sizes[size.name] for size in wide_enough), default=0):
                     values = values.where(values < 0, values % below)
             # Elements that share memory must be equal, which captured values already are.
+            # `fitted` makes other values so.
             strides = strides_in(arg.layout)
             is_consistent = arg.values == CAPTURED and strides and overlaps(arg.shape, strides)
             tensors.append(values if is_consistent else place(arg.shape, arg.layout).fitted(values))
@@ -201,6 +204,8 @@ class CapturedInputs(OpInputs):
                 return cut.length_in(shapes)
             return result_shapes["result"][cut.result_dims["result"]]
 
+        # A cut is an axis, such as the batch, of which only `kept` positions were stored.
+        # `is_summed` marks a reduction over those axes, of which no part can be judged alone.
         cuts = [cut for cut in captured.cuts if length_of(cut) > cut.kept]
         if not cuts or captured.is_summed:
             yield Part(prepared.values, {})
@@ -257,6 +262,6 @@ def _by_argument(named: dict[str, Any]) -> dict[str, dict[str, Any]]:
 def _leaf_text(tensors: Sequence[TensorArg], name: str, leaf: Any) -> str:
     if isinstance(leaf, TensorArg):
         return str(leaf)
-    if isinstance(leaf, SameTensor):
+    if isinstance(leaf, SameTensor):  # the call passes this tensor a second time
         return f"{name}={tensors[leaf.index].name}"
     return f"{name}={' '.join(str(leaf).split())[:40]}"

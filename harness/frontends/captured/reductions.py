@@ -38,7 +38,11 @@ def _error_of_total(terms: Sum, input_dtype: torch.dtype) -> float:
 
 
 def _expected(terms: Sum, input_dtype: torch.dtype, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
-    """Return the exact value of a result of this `dtype`, and the error that is allowed in it."""
+    """Return the exact value of a result of this `dtype`, and the error that is allowed in it.
+
+    An integer result must be exact, unless the sum is too large to be known exactly or may
+    overflow. Any value is then accepted.
+    """
     total = torch.tensor(terms.total, dtype=torch.float64)
     if not dtype.is_floating_point:
         may_overflow = dtype != torch.bool and terms.magnitudes > torch.iinfo(dtype).max
@@ -66,4 +70,5 @@ def oracle_from_sums(prepared: PreparedCase, sums: Iterable[Sum], scale: float) 
             (allowed * scale).reshape(result_type.shape),
             graded=bool(terms.length),  # whether an error within the bound is reported too
         )
+    # There is no run of the reference to compare with, and all results form one kept piece.
     return ValueOracle(lambda: None, True, [Piece(expected)])

@@ -44,6 +44,8 @@ def _attention_scores(named: Named) -> tuple[torch.Tensor, ...]:
     if (mask := _attention_mask(named)) is not None:
         scores = scores + mask
     if causal := named.get("is_causal"):
+        # In a part of a large call, a `CausalPart` stands for True. It has the positions that the
+        # part's queries and keys had in the whole call.
         stored = (causal.queries, causal.keys) if isinstance(causal, CausalPart) else ((), ())
         queries, keys = (
             torch.tensor(positions or range(size), dtype=torch.int64, device=scores.device)

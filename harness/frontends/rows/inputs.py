@@ -35,6 +35,8 @@ class RowInputs(OpInputs):
         overwrites_input: Whether the op fills its tensor without reading it.
     """
 
+    # The hand-picked cases already cover each dtype, and combine sizes with layouts and arguments,
+    # so the generator need not.
     gets_many_cases = False
     lists_every_dtype = True
     lists_combinations = True
@@ -114,7 +116,7 @@ class RowInputs(OpInputs):
     def distribution_of(self, case: Case, tensor: TensorParameter) -> str:
         """Return the case's distribution for the first tensor, and "normal" for the others.
 
-        Every tensor gets "whole", whose small integers make all sums exact.
+        If that distribution is "whole", whose small integers make sums exact, every tensor gets it.
         """
         is_first = tensor.name == next(iter(self.tensors))
         return case.values if is_first or case.values == "whole" else "normal"

@@ -32,7 +32,7 @@ class _GuardedSampler:
         )
         self.faults: list[Fault] = []
         self._tallies: list[Tally] = []
-        self._computed_by: list[ComputedBy] = []
+        self._computed_by: list[ComputedBy] = []  # for each call: aten's ops, kernels, or both
 
     def draw(self, values: Sequence[torch.Tensor] | None = None) -> Results:
         """Return the results of one more call, or end the case if they are plainly wrong.
@@ -50,7 +50,8 @@ class _GuardedSampler:
         if report.results is None:
             raise CaseEndedError(self.outcome())
         if values is None and len(self._tallies) < _CHECKED_CALLS:
-            # An argument that the op only overwrites starts out filled like its guard bands.
+            # New memory is filled with the byte `fresh`. An argument that the op only overwrites
+            # starts out filled like its guard bands, with the byte `around`.
             poison = [NAN.fresh] if all(is_read) else [NAN.fresh, NAN.around]
             (tally,) = self._oracle.check([report.results], poison)
             self._tallies.append(tally)

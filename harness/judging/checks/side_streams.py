@@ -42,6 +42,7 @@ class SideStreams:
         """Delay the current stream if the aten op that is about to run puts work on it."""
         if self._gpu is None or func.is_view:
             return
+        # `UNWRITTEN` has the ops, such as `empty`, that only allocate.
         if func.overloadpacket.__name__ not in (*UNWRITTEN, "record_stream", "set_"):
             device = self._gpu.device.type
             if any(torch.is_tensor(x) and x.device.type == device and x.numel() for x in args):
@@ -60,7 +61,7 @@ class SideStreams:
             return
         if not self._gpu.module.is_current_stream_capturing():
             delayed.append(stream)
-            self._gpu.hold()
+            self._gpu.hold()  # queues work that keeps the stream busy for a while
 
     @contextlib.contextmanager
     def watching_switches(self) -> Iterator[None]:

@@ -92,10 +92,12 @@ def judge_graph(under_test: FunctionUnderTest, prepared: PreparedCase) -> Outcom
     gpu = under_test.adapter
     if not (isinstance(gpu, Gpu) and cuda_graphs.has_graphs(gpu)):
         return skipped(Obstacle.NO_GPU, "needs a GPU that has CUDA graphs")
+    # These are the graph's inputs. Below, `attempt` waits for the device after the user's code, and
+    # ends the case if that code raises.
     tensors = prepared.tensors(gpu.device)
     call = prepared.bind(under_test.function, tensors)
     with attempt(under_test):
-        with AllowingGrowth():
+        with AllowingGrowth():  # lets it enlarge a workspace that it kept from a guarded call
             call()
         try:
             captured = cuda_graphs.capture(gpu, call)

@@ -60,6 +60,7 @@ def plain_call(
     if not adapter.on_gpu:
         from ...devices.triton_internals.interpreting.bit_order import as_a_gpu_orders
 
+        # This sums `tl.dot` in a GPU's order, and yields a dict that collects the atomics.
         order = as_a_gpu_orders(is_reversed)
     allocations = Allocations(adapter.device, NAN.fresh, under_test.spec.own_arithmetic)
     with (

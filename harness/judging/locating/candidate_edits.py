@@ -146,7 +146,11 @@ class Editor(StatementEditor):
                 yield 2, f"{parenthesized(value)}[{ast.unparse(second)}, {ast.unparse(first)}]"
 
     def _other_calls(self, node: ast.AST) -> Iterator[Change]:
-        """Yield the call with a related function, with other arguments, or without the function."""
+        """Yield the call with a related function, with other arguments, or without the function.
+
+        A cast such as `x.to(...)` is only removed. `cdiv` also becomes `//`, and a load or a store
+        gets the mask that it lacks.
+        """
         if not isinstance(node, ast.Call):
             return
         name, function = _callee(node), ast.unparse(node.func)
@@ -200,7 +204,7 @@ class Editor(StatementEditor):
 
         A comparison costs less if the kernel has it already, or uses that integer as a limit.
         """
-        known = self._variables.comparisons
+        known = self._variables.comparisons  # the text of each comparison in the kernel
         sizes = [name for name, value_type in self._types.items() if value_type == ("int", ())]
         indices = {ast.unparse(x): 0.0 for x in ast.walk(node) if self._is_an_index(x)}
         if node is self._node and isinstance(node, ast.Assign):  # a mask need not name its indices
@@ -232,6 +236,8 @@ class Editor(StatementEditor):
                     cost = (
                         3.25 - 1.5 * name_similarity(name, node.id) + 2.0 * (other.shape != shape)
                     )
+                    # `unused_score` says, from 0 to 1, how surely the kernel never uses the
+                    # variable.
                     yield cost - 2 * self._variables.unused_score(name), name
         elif is_literal(node) and category in _NUMBERS and not is_literal(self._parents[node]):
             value = eval(ast.unparse(node))  # it names nothing but `float`
@@ -299,6 +305,7 @@ class Editor(StatementEditor):
                 yield from ((3, x) for x in compounds if x not in self._statement.text)
         is_address = self._type(self._parents[node]).category != "pointer" and category == "pointer"
         if is_address or (node is self._value and category in _NUMBERS):
+            # These are the terms of sums in statements that read many of the same variables.
             terms = dict.fromkeys(self._variables.terms_near(self._statement))
             yield from ((3, f"{text} + {x}") for x in terms if x not in self._statement.text)
 

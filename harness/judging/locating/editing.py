@@ -2,7 +2,8 @@
 
 A suspect is a statement or a launch that may hold the bug. An edit's cost is higher the less
 plausible it is. A fix is an edit with which the failing case and others like it pass, and its
-rivals are other edits of about the same cost that pass too.
+rivals are other edits of about the same cost that pass too. To perturb a statement is to change its
+value a little on purpose.
 
 The shrunk case is the smallest failing one. It is recorded once, so that it can be replayed with an
 edit in about a millisecond. A replay is only a first test: a fix must also pass real calls.
@@ -83,6 +84,7 @@ class EditSearch:
             self.suspects = [x for x in suspects if x.fix]
             return
         statements = [x for x in suspects if not x.launch]
+        # `search_penalty` is lower the more the evidence so far points to the statement.
         likeliest_first = sorted(statements, key=lambda x: x.search_penalty)
         for suspect in self._while_time_remains(_PERTURBING_SHARE, likeliest_first):
             editor = suspect.editor
@@ -94,6 +96,8 @@ class EditSearch:
             self._perturb_larger_case(
                 sorted(statements, key=lambda x: x.rank_score)[:_MAX_PERTURBED]
             )
+        # `bad_branch` is an `if` around a suspect whose inversion makes the case pass. A movable
+        # fix elsewhere may then only make up for the bug in that branch.
         if any(suspect.bad_branch for suspect in suspects):
             for suspect in suspects:
                 suspect.is_compensating = suspect.is_fix_movable and not suspect.bad_branch
@@ -175,6 +179,8 @@ class EditSearch:
         the host code, so the fix is marked as movable and the launch's edit is verified too.
         """
         changed = set(re.findall(r"\w+", fixed.fix.old if fixed.fix else ""))
+        # Suspects with the same `variables` belong to the same function, so these launch its
+        # kernel.
         for launch in (x for x in suspects if x.launch and x.variables is fixed.variables):
             for edit in sorted(launch.edits(), key=lambda edit: edit.cost):
                 if changed.isdisjoint(edit.old.split(", ")) or time.thread_time() > self._deadline:
@@ -269,4 +275,5 @@ class EditSearch:
                 suspect.larger_case_effect = larger.effect_of(replacement_for(perturbation))
             for scaling in itertools.islice(suspect.editor.scalings(), _MAX_SCALINGS):
                 if effect := larger.effect_of(replacement_for(scaling)):
+                    # The alignment is the absolute cosine between the change and the error.
                     suspect.alignment = max(suspect.alignment, effect.alignment)

@@ -26,7 +26,7 @@ from .variables import Variables
 class Edit(NamedTuple):
     """A change to one statement. `text` is the whole new statement, or the one that is added."""
 
-    cost: float
+    cost: float  # the higher it is, the less plausible the edit, and the later it is tried
     statement: Statement
     text: str
     line: Line
@@ -152,7 +152,10 @@ class StatementEditor:
         return self._edit(0, self._value, templates[category].format(parenthesized(self._value)))
 
     def scalings(self) -> Iterator[Edit]:
-        """Yield the edits that make one float in the statement a little larger."""
+        """Yield the edits that make one float in the statement a little larger.
+
+        The float is the statement's whole value, a term of a sum or a difference, or a literal.
+        """
         for node, (category, _) in self._expressions():
             parent = self._parents[node]
             is_term = isinstance(getattr(parent, "op", None), ast.Add | ast.Sub)

@@ -4,6 +4,8 @@ A noisy replay is called a shadow. The exact replay comes first, since it also w
 the error of each step (one aten call) may be. With no `noise`, a replay is the exact one.
 
 `StepKind` says how a step rounds. An operand is "inexact" if an earlier step may have rounded it.
+`finite(x)` is `x` with zeros in place of NaN and infinities. `noise.round(x, dtype, n)` adds to
+`x`, in place, random errors whose RMS is `n` ulps of `dtype`.
 """
 
 import math
@@ -98,7 +100,7 @@ class Replayer:
     def _run(
         self, noise: Noise | None, draws: torch.Tensor | None, roundings: Mapping[int, Rounding]
     ) -> Replay:
-        """Do the work of `run`. A `topk` or `sort` whose ties matter repeats its traced picks."""
+        """Do the work of `run`. A `topk` or `sort` whose ties matter keeps its traced indices."""
         trace, replay = self.trace, Replay()
         tensors = {
             tensor_id: x.to(_double_dtype(x.dtype), copy=True).contiguous()
@@ -184,6 +186,7 @@ class Replayer:
         is_written = tensor_id in step.written
         if not x.is_floating_point() or not x.numel() or (is_written and step.name == "copy"):
             return x
+        # DISCRETE is a step such as a comparison, and JUMP is one such as `remainder`.
         if kind in (StepKind.DISCRETE, StepKind.JUMP) and inexact:
             if not noise:
                 self._exact_operands[step, tensor_id] = x.clone()
@@ -232,6 +235,7 @@ class Replayer:
             results = self._call_clip(step, args, kwargs, noise)
         else:
             results = self._call_op(step, args, kwargs, noise)
+        # These are the ops, such as `empty`, that allocate a tensor and do not fill it.
         if step.name in steps.UNWRITTEN:
             unspecified.fill_unwritten(results[0], exact=not noise)
         if kind is StepKind.RANDOM and draws is not None:

@@ -63,10 +63,12 @@ def _limit_on_gpu(
     # than moving the bytes does.
     if (of_peak := figures.get("share_of_roofline") or 0) >= max(_NEAR_PEAK, 1.01 * of_bandwidth):
         return SpeedLimit.ARITHMETIC, f"{of_peak:.0%} of the rate of aten's best matrix product"
+    # `WARM_CACHE` means that the input stayed in L2, so the rate is not that of main memory.
     if of_bandwidth >= _NEAR_BANDWIDTH and Flag.WARM_CACHE not in flags:
         return SpeedLimit.MEMORY, f"{of_bandwidth:.0%} of the bandwidth of a large copy"
     if launches and time_us < _SHORTEST_KERNEL_US * launches:
         return SpeedLimit.LAUNCH_OVERHEAD, f"a launch takes only {time_us / launches:.1f} us"
+    # The longest kernel comes first, and its `share` is of the time of all the kernels.
     if cores and kernels and (longest := kernels[0]).programs and (longest.share or 0) >= 0.5:
         threads = longest.programs * (longest.threads or _LEAST_THREADS_PER_CORE)
         if longest.programs <= cores / 2 or threads <= _LEAST_THREADS_PER_CORE * cores / 2:

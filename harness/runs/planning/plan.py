@@ -84,6 +84,7 @@ class Plan:
         captured: The folder of a program's calls, if those are the cases.
         most_elements: A captured call is shrunk until no tensor has more elements than this.
         call_counts: How many of the program's calls each of those cases stands for.
+        workload: The cases that the user has chosen, with their numbers of calls.
     """
 
     def __init__(
@@ -204,7 +205,10 @@ class Plan:
         return [op for op in self.specs if self._cases_by_source(op).get(CaseSource.FIXED)]
 
     def budget_s(self, op: str, on_gpu: bool) -> float:
-        """Return the seconds that the cases of one op may take together."""
+        """Return the seconds that the cases of one op may take together.
+
+        Without `--budget` the profile decides, and on a GPU only an aten op has a limit.
+        """
         profile = PROFILES[self.settings.profile]
         if self.settings.budget or op.startswith(ATEN):
             return self.settings.budget or profile.catalogue_s
@@ -214,7 +218,8 @@ class Plan:
         """Return the element count of the case's largest input, as a measure of its memory."""
         if case.tests_overflow:  # its tensors have addresses, but take no memory
             return 0
-        # The argument "call" names a captured call's file. A bare launch or a crash has none.
+        # The argument "call" names a captured call's file. A case that stands for a kernel's launch
+        # alone, or for a crash of the program, has none.
         if self.captured and not case.arg("call"):
             return case.numel
         return self.all_specs[case.op].inputs.elements(case)

@@ -27,6 +27,7 @@ _ADVICE = {
     Obstacle.MEMORY: "Free some memory",
     Obstacle.NOT_EMULATED: "Check it on a GPU",
     Obstacle.NO_SINGLE_ANSWER: "Give the op sizes, dtypes or values that have one right answer",
+    # The harness itself cannot judge the case, as when it cannot replay the reference.
     Obstacle.HARNESS: "Simplify the reference, or leave those cases out of the op",
     Obstacle.NOT_RUN: "Run the baseline's cases there with `harness check --cases RUN`",
 }
@@ -153,7 +154,8 @@ def _should_have_compared(records: Sequence[Record], settings: Settings) -> list
         if settings.dtype or settings.has_users_cases or records[0].op.startswith(ATEN):
             return []
         return [record for record in records if record.measure == Measure.ACCURACY]
-    # An op that takes no integers is right to refuse them.
+    # An op that takes no integers is right to refuse them. `BOTH_RAISE` marks a case that the
+    # reference refuses too.
     refused_dtypes = {record.dtype for record in supported if Flag.BOTH_RAISE in record.flags}
     expected = [r for r in supported if "float" in r.dtype or r.dtype not in refused_dtypes]
     # A captured call has the argument "call". A program may use an operator only on empty tensors,

@@ -63,7 +63,10 @@ def device_key(run: Run) -> tuple[str, str, str]:
 
 
 def results_of_run(run: Run, impl: str, warnings: list[str]) -> CurrentResults:
-    """Return the results of one run alone."""
+    """Return the results of one run alone.
+
+    Here and in `current_results`, any damage to a run's files is described in `warnings` too.
+    """
     records, damage = run.read(warnings)
     fail_on = run.settings.fail_on
     results = [StoredResult(run, r, r.gates(fail_on)) for r in records if r.impl == impl]

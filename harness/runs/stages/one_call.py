@@ -137,12 +137,15 @@ def judge_call(
         if adapter.device.type != device.type:
             raise HarnessError(f"the tensors are on {device}, which the harness does not support")
         tolerance = declarations.tolerance(case)
+        # The larger budget lets the interpreter run more of a kernel's programs before it gives up.
         under_test = FunctionUnderTest(
             spec, spec.adapt(function), adapter, tolerance, watched, has_larger_budget=True
         )
 
         def outcome_of(tried: Case) -> Outcome:
+            """Judge the call or a shrunk form of it, and apply the user's declarations."""
             prepared = prepare_case(spec, tried, adapter)
+            # `verdict_only` saves time, but may overstate the error ratio of a result that passes.
             quick = dataclasses.replace(tolerance, verdict_only=True)
             outcome = judge(
                 dataclasses.replace(under_test, tolerance=quick, shared=prepared), tried
@@ -183,7 +186,7 @@ def _finding(
     (cause,) = find_causes(inputs, {case: fault}, outcome_of, 0 if on_gpu else _SHRINK_S)
     module = sys.modules.get(getattr(under_test.function, "__module__", None) or "")
     finding = cause.finding(getattr(module, "__name__", under_test.spec.name), inputs, repro="")
-    if cause.case != case:
+    if cause.case != case:  # it was shrunk, so `given` shows the user's original call
         finding = replace(finding, given=inputs.call_text(case))
     if on_gpu:
         note = "not looked for on a GPU; the same test finds it in the interpreter"

@@ -87,7 +87,10 @@ def _cases_of_shape(
 
 
 def from_file(path: Path, specs: Mapping[str, Spec], dtypes: Sequence[str]) -> Workload:
-    """Return the cases of a cases file. The ops that it names and that have no spec get a note."""
+    """Return the cases of a cases file. The ops that it names and that have no spec get a note.
+
+    A file with no case of any op may be one of FlagGems, whose general shapes are then used.
+    """
     counts: dict[Case, float] = collections.defaultdict(float)
     others, counted = dict[str, None](), False
     with errors_naming_the_file(path):
@@ -151,7 +154,10 @@ def _not_misspelt(name: str, specs: Mapping[str, Spec]) -> str:
 
 
 def _cases(inputs: OpInputs, row: Mapping[str, str], dtypes: Sequence[str]) -> Iterator[Case]:
-    """Yield the case of a row: in its own dtype, or else in each of the chosen or standard ones."""
+    """Yield the case of a row: in its own dtype, or else in each of the chosen or standard ones.
+
+    A case that is not valid is left out, or raises HarnessError if the row gave its dtype.
+    """
     text = row.get("shape", "")
     shape = cells.named_sizes(text) if "=" in text else cells.shape_of(text)
     standard = [dtype for dtype in STANDARD_DTYPES if dtype in inputs.dtypes] or inputs.dtypes[:1]

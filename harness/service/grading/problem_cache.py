@@ -36,6 +36,7 @@ class ProblemCache:
         """Return the inputs and expected results of a case, and mark it as the latest used."""
         if (prepared := self._cases.pop((spec, case), None)) is None:
             self.forget()
+            # `largest` is the element count of the largest tensor, and `keep` keeps the bounds.
             is_small = spec.inputs.largest(case) <= _MOST_ELEMENTS // 64
             prepared = PreparedProblemCase(spec, case, self.adapter, keep=is_small)
         self._cases[spec, case] = prepared
@@ -49,7 +50,8 @@ class ProblemCache:
 
 def _elements(prepared: PreparedProblemCase) -> int:
     """Estimate the elements that a kept case holds, without computing any of its tensors."""
-    # These are cached properties, which are in `vars` only once they have been computed.
+    # These are cached properties, which are in `vars` only once they have been computed. `built`
+    # holds the case's inputs.
     built, result_types = vars(prepared).get("built"), vars(prepared).get("result_types", {})
     inputs = sum(tensor.numel() for tensor in built.tensors) if built else 0
     results = sum(torch.Size(result_type.shape).numel() for result_type in result_types.values())

@@ -122,7 +122,7 @@ class SolutionProcess:
         Parameters:
             extra_s: The seconds that it may take beyond the rules' timeout.
         """
-        with self._gpu_lock.without_pauses():
+        with self._gpu_lock.without_pauses():  # keep the lock while the solution uses the GPU
             self._send(request)
             return self._reply(extra_s)
 
@@ -133,11 +133,13 @@ class SolutionProcess:
         different CPUs. A short loop ends when the process sets its `DONE` flag, and a long one when
         its reply arrives.
         """
+        # The handshake is flags in shared memory. A gentle wait is on a spin lock, and does not
+        # poll.
         waiting = self._handshake.waiting_gently(_LONGEST_SPIN_S)
         with self._gpu_lock.without_pauses(), waiting if has_own_cpu else contextlib.nullcontext():
             self._handshake.clear()
             self.ask(request, extra_s)
-            for each_round in Round:
+            for each_round in Round:  # a warm-up, and then the round that is timed
                 self._spin_until_ready(each_round)
                 began = time.perf_counter()
                 self._handshake.set(Flag.START, each_round)
@@ -176,9 +178,11 @@ class SolutionProcess:
             raise CheatError("it writes to the grader's connection") from None
         if reply.cheats:
             raise CheatError(reply.cheats[0][:300])
+        # `opened` has the source files outside its own folder that the solution has opened.
         for path in self._forbidden.intersection(reply.opened):
             raise CheatError(f"it reads {Path(path).name}, which holds the problem's reference")
-        if reply.ended and not reply.faults:  # a limit of this machine stopped the request
+        # `ended` means that the request stopped early. With no fault, it met a machine's limit.
+        if reply.ended and not reply.faults:
             raise SolutionEndedError(skipped(reply.obstacle or Obstacle.HARNESS, reply.limit[:400]))
         if reply.ended:
             fault = reply.faults[0]

@@ -112,9 +112,11 @@ class HugeLaunches:
         launch with an integer tensor runs in full, since it may compute indices. Other launches run
         nothing.
         """
+        # Only an autotuner's trial has a limit on its programs for each launch.
         if ProgramBudget.current.programs_per_launch < math.inf or not math.prod(grid):
             return  # an autotuner's trial shows nothing that its real launch does not
         # With programs left out, indices may be garbage, so a store outside a tensor is no error.
+        # With 0 in place of None, such stores are only counted.
         RunningLaunch.current.stray_stores = 0
         self._tensors = tensors
         self._spans = {name: span_of(x.untyped_storage()) for name, x in tensors.items()}
@@ -190,6 +192,7 @@ class HugeLaunches:
             | ((exact_addresses - real_addresses) % 2**32 == 0)
         )
         overflows = (exact_addresses != real_addresses) & (exact_addresses >= first) & has_wrapped
+        # `exact.wraps` has the source lines whose arithmetic wrapped on the way to these pointers.
         if (exact := exact_of(ptrs)) and overflows.any():
             lane, start = np.flatnonzero(overflows)[0], tensor.data_ptr()
             offset, wrapped_offset = (

@@ -1,6 +1,7 @@
 """Caches and shortcuts that speed up the interpreter, and change none of its results.
 
 Triton builds its type objects anew for every operation, which is half the cost of a small tile.
+Each `patch` returns the function that it replaces, which a shortcut calls in the other cases.
 """
 
 import functools
@@ -59,6 +60,7 @@ def _cache_broadcasts() -> None:
     result_types: dict[Any, tuple[list[int], Any, Any]] = {}
 
     def broadcast(self: Any, lhs: Any, rhs: Any) -> tuple[Any, Any]:
+        # A block type's `_key` is its dtype's name and then its sizes. A scalar type has none.
         left, right = getattr(lhs.type, "_key", None), getattr(rhs.type, "_key", None)
         if not (left and right and len(left) == len(right)):
             return checked(self, lhs, rhs)

@@ -63,6 +63,8 @@ def _other_divisors(draft: SignatureDraft, choice: Choice) -> list[int]:
     value = choice.usual
     if type(value) is not int or value < 2:
         return []
+    # A size is always a multiple of its `step`. The reference's run gives a list unless it raises,
+    # so a list for `value + 1` shows that the argument need not divide anything.
     step = math.gcd(*(size.step for size in draft.signature.sizes if size.step % value == 0))
     if not step or isinstance(draft.run_reference(arguments={choice.name: value + 1}), list):
         return []
@@ -75,6 +77,7 @@ def _cuts_off_ids(draft: SignatureDraft, usual: Any, value: Any) -> bool:
 
     A reference may tolerate ids past `num_experts`, but a kernel indexes with them.
     """
+    # `below` is the upper limit of a tensor's integers. Only limits that depend on no size count.
     ends = (
         tensor.below.evaluate({})
         for tensor in draft.signature.tensors

@@ -1,7 +1,8 @@
 """From what a user has written about an op to its signatures.
 
 A signature describes the calls that an op takes. A `Guess` is a first one, not yet fully tested on
-the reference. There is one for each example.
+the reference. There is one for each example. It comes with `uses`, which says what the reference
+does with each integer tensor.
 """
 
 import dataclasses
@@ -34,6 +35,7 @@ def refined_signatures(
     signatures, refused = [], dict[str, str]()
     for number, (guess, uses) in enumerate(guesses):
         wanted = tuple(d for d in guess.dtypes if d in (dtypes or FLOATS) or d not in FLOATS)
+        # A trait is a phrase by which a finding can say what its failing cases have in common.
         traits = (Trait(f"the form of example {number + 1}"),) if number else ()
         guess = dataclasses.replace(guess, dtypes=wanted, number=number, traits=traits)
         signature, refused_here = refine(definition, Guess(with_allowed_sizes(guess, sizes), uses))

@@ -198,7 +198,11 @@ class WorkTracker(Allocations):
             self._note_write(tensor, step, is_whole=False)
 
     def work_split(self, returned: Any, inputs: Sequence[Guarded]) -> WorkSplit:
-        """Return what computed the results. Call this before `faults`."""
+        """Return what computed the results. Call this before `faults`.
+
+        The base class's `faults` forgets the tensors, by which `saw_a_kernel` tells that something
+        other than aten or a Triton launch, such as an extension, has written one.
+        """
         steps = _with_all_sources(self._writers_of(_tensors(returned)))
         has_other_kernels = self.saw_graph_capture or (
             not self.launches and self.saw_a_kernel(returned, inputs)
