@@ -27,6 +27,7 @@ _BACKWARDS: dict[int, int] = {
     LOGSUMEXP: formulas.LOGSUMEXP_BACKWARD.value,
     PROD: formulas.PROD_BACKWARD.value,
 }
+# The softmaxes, whose backward pass needs their output and not their input.
 _NORMALISING = (LOG_SOFTMAX, SAFE_SOFTMAX)
 
 # Two copies of this package may be loaded side by side, to be compared.
@@ -129,7 +130,8 @@ def _materialise(grad: torch.Tensor) -> torch.Tensor:
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """Return the gradient for each argument of the op `rowwise`.
 
-    `saved` is the output of a softmax, or else the input `x`.
+    `saved` is the output of a softmax, or else the input `x`. For LOG_SOFTMAX_BACKWARD, that `x` is
+    the gradient of log_softmax's output, and `y` is the output itself.
     """
     (saved, y), (formula, dims, dtype, cast) = ctx.saved_tensors, ctx.call
     grad, y_grad = _materialise(grad), None

@@ -34,6 +34,7 @@ _TRITON_TYPES = {
 }
 DTYPES = frozenset(_TRITON_TYPES)
 _REDUCING = (formulas.LOGSUMEXP.value, formulas.PROD.value)
+# The formulas whose `y` is the gradient of a reduction's result, with one value for each row.
 _Y_PER_ROW = (formulas.LOGSUMEXP_BACKWARD.value, formulas.PROD_BACKWARD.value)
 # Products of float32 factors near 1 round down more often than up: by 0.7% over this many factors,
 # in aten too. Longer products are computed in float64.
@@ -128,6 +129,7 @@ def apply(
     else:
         out = x.new_empty(out_shape, dtype=out_dtype)
         scratch = x.new_empty(scratch_size, dtype=scratch_dtype) if scratch_size else None
+    # Each launch is a kernel with its constants, the size of its grid, and its scalar arguments.
     for build, programs, scalars in launches:
         if direct := build.direct:  # Given a tensor, Triton would ask the driver for its device.
             scratch_address = None if scratch is None else scratch.data_ptr()
@@ -210,10 +212,13 @@ def _prepare(
         for d, stride in enumerate(contiguous_strides(kept_shape))
     )
     layouts = [strides if 0 not in shape else (0,) * len(shape) for strides, _, _ in inputs]
+    # `rows.reduced` is the axis along a row, and `rows.inner` is the innermost axis across rows.
+    # Each has a stride for `x`, any `y` and the output, in that order.
     rows = view_rows(shape, [*layouts, out_strides], dims)
     if rows is None:
         return None
     target = target_of(device)
+    # Without `scattered_rows`, a tile ends where the inner axis does, so that axis should be long.
     if not target.scattered_rows:
         rows = rows.with_long_inner()
 
@@ -252,6 +257,7 @@ def _prepare(
         y_per_row=formula in _Y_PER_ROW,
         is_product=formula == formulas.PROD.value,
     )
+    # The formulas from PROD on are those that multiply.
     may_drift = formula >= formulas.PROD.value and geometry.length > _DRIFTING_FACTORS
     if may_drift and x_dtype == (cast or out_dtype) == torch.float32 and target.has_float64:
         accumulator = torch.float64
@@ -267,6 +273,7 @@ def _prepare(
         arguments = kernel_formula, rows, geometry, target
         if flat := slab_plans.schedule(*arguments) or strip_plans.schedule(*arguments):
             return _Prepared((*out_layout, *flat, accumulator))
+    # Cutting each row into `groups` interleaved rows widens a slab, which aligns its accesses.
     if (groups := group_count(geometry, target)) > 1 and has_slabs:
         rows = rows.grouped(groups)
         geometry = dataclasses.replace(
@@ -279,6 +286,7 @@ def _prepare(
         )
     plan = tuning.plan_for(geometry, target, trial)
     schedule = scheduling.schedule(kernel_formula, rows, geometry, plan, target)
+    # A plan has a `lag` if it is pipelined. A `fixed_grid` has at most one program for each core.
     resizable = not (plan.lag or target.fixed_grid)
     call = (*out_layout, *schedule, accumulator)
     return _Prepared(call, plan if resizable else None, geometry.peels(target))

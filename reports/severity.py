@@ -3,7 +3,8 @@
 A `Side` holds the results of one device or one run, and each `Source` is one of its runs. A
 finding's `came` and `due` are the actual and the expected result, `size` is its error in words,
 `where` lists the likely source lines, and `sorts` says what is unusual about its input. A fault is
-silent if it raises no exception.
+silent if it raises no exception. `repro` is the path of its script, and `where_note` says why it
+has no line.
 """
 
 import collections

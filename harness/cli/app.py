@@ -94,7 +94,7 @@ def check(
 ) -> None:
     """Check accuracy, memory safety and the reference's contract."""
     if command:
-        dispatch("program.check", as_json, command=command, disk=disk, **flags)
+        dispatch("program.check", as_json, command=command, disk=disk, **flags)  # this exits
     if disk is not None:
         raise typer.Exit(report_error("--disk needs a program, after `--`", as_json))
     dispatch("jobs.check", as_json, **flags)

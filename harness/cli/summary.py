@@ -162,7 +162,7 @@ class JobSummary:
             "nothing_compared": [
                 {"impl": gap.impl, "op": gap.op, "reason": gap.reason}
                 for gap in self.gaps
-                if not gap.missed
+                if not gap.missed  # a gap names no group if no value at all was compared
             ],
             "no_own_kernel": [{"impl": impl, "op": op} for impl, op in self.without_a_kernel],
             "gradients_not_checked": msgspec.to_builtins(self.unchecked_gradients),
@@ -215,6 +215,8 @@ def _op_statistics(records: Sequence[Record]) -> Row:
         record.is_gradient and record.status in JUDGED and NOTHING_COMPARED.isdisjoint(record.flags)
         for record in records
     )
+    # These passed although outside the bound: by being no worse than the reference's own result, or
+    # by being within the leeway for another algorithm.
     for flag in (Flag.NO_WORSE, Flag.OTHER_ROUNDING):
         row[flag] = sum(flag in record.flags for record in passing)
     row["dispatches"] = sorted({name for record in records for name in record.dispatches})
@@ -228,6 +230,7 @@ def _rows(job: "Job", all_records: Sequence[Record]) -> dict[Measure, list[Row]]
     groups = collections.defaultdict(list)
     op_order = {op: index for index, op in enumerate(job.plan.specs)}
     for record in sorted(all_records, key=lambda r: (r.impl, op_order.get(r.op, len(op_order)))):
+        # A missing op gets a row too, unless it is a built-in one and only `--spec` chose the ops.
         if record.status != Status.NOT_PROVIDED or job.plan.settings.lists_if_absent(record.op):
             groups[record.measure, record.impl, record.op, record.architecture].append(record)
     rows: dict[Measure, list[Row]] = {measure: [] for measure in MEASURES}

@@ -70,7 +70,7 @@ _SPECIALS = (0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 0.5, -0.0, 2.5, -30.
 
 def special_distributions(tensor: TensorParameter, is_first: bool) -> Sequence[str]:
     """Return the distributions to try on a tensor. `is_first` marks the first float tensor."""
-    if tensor.total:
+    if tensor.total:  # it holds offsets, counts or lengths, and `low` is the shortest allowed
         edges = partitions.SPLIT_EDGES if tensor.domain in PARTS else partitions.LENGTH_EDGES
         names = [edge for edge in edges if edge != "empty" or not tensor.low]
         return [*names, "ends_early"] if tensor.ends_early else names
@@ -106,11 +106,11 @@ def generate(
         values = _floats(request, distribution)
     elif tensor.domain == Domain.MASK:
         values = _mask(request.elements(), distribution).view(request.shape)
-    elif tensor.total:
+    elif tensor.total:  # offsets, counts or lengths
         values = integers.from_lengths(request, distribution)
-    elif tensor.domain == Domain.NUMBERS:
+    elif tensor.domain == Domain.NUMBERS:  # any integers of the dtype
         values = integers.numbers(request, distribution)
-    elif tensor.below:
+    elif tensor.below:  # integers or indices in a range that ends there
         values = integers.in_range(request, distribution, ignored)
     elif distribution in INTEGER_DISTRIBUTIONS:
         values = request.draw(distribution, request.dtype)
@@ -118,7 +118,7 @@ def generate(
         values = _arithmetic_integers(request, distribution).to(request.dtype).view(request.shape)
     if tensor.domain == Domain.SORTED or tensor.is_sorted:
         values = values.sort().values
-        if tensor.has_padding_last:
+        if tensor.has_padding_last:  # negative values are padding, and go to the end of the row
             values = values.gather(-1, (values < 0).byte().argsort(stable=True))
     return values.to(request.dtype)
 
@@ -133,6 +133,7 @@ def _for_predicate(request: TensorRequest, distribution: str) -> torch.Tensor:
         values = torch.full(request.shape, distribution == "only_last_false", device=request.device)
         values.view(-1)[-1:] = distribution == "only_last_true"
         return values.to(request.dtype)
+    # Each tensor's seed is offset by its index in the call. Undoing that makes the tensors equal.
     shared_seed = request.seed - SEED_STEP * request.position
     values = make_values("small", request.shape, (), torch.int64, shared_seed, request.device)
     if distribution == "equal_but_last" and request.position:
@@ -221,7 +222,9 @@ def _arithmetic_integers(request: TensorRequest, distribution: str) -> torch.Ten
 def _mask(elements: Elements, distribution: str) -> torch.Tensor:
     """Return a bool mask.
 
-    An op may mask elements by True or by False, so by default each row has both.
+    An op may mask elements by True or by False, so by default each row has both. `masked_start` is
+    False in a row's first whole tiles, and `masked_end` is False after them. With `masked_rows`,
+    the rows are in turn all False, all True and mixed.
     """
     row, col = elements.row, elements.col
     if distribution == "masked_start":

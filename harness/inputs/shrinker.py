@@ -94,12 +94,14 @@ def _simpler_variants(inputs: OpInputs, case: Case) -> Iterator[Case]:
         _simpler_values,
     ):
         yield from simplify(inputs, case)
+    # Explicit strides may not fit a new shape. `with_fitting_strides` then makes them "transposed".
     yield from map(inputs.with_fitting_strides, inputs.signature(case).without_each_dim(case))
 
 
 def _simpler_calls(inputs: OpInputs, case: Case) -> Iterator[Case]:
     """Yield the case as an ordinary forward call with seed 0, and then only with seed 0."""
     tensor_count = len(inputs.call(case).tensors)
+    # Any layouts past the inputs' are those of a backward pass's `grad_output`s.
     yield case.replace(seed=0, scenario="", layouts=case.layouts[:tensor_count])
     yield case.replace(seed=0)
 

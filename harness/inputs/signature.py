@@ -3,6 +3,10 @@
 A `Case` is one call of the family. The "plainest" case has the default for everything: the first
 dtype, the first value of each argument, contiguous tensors and the default input distribution. A
 tensor's domain is the set of values that it may hold, such as indices or offsets.
+
+An integer tensor's values lie in [`low`, `below`). A tensor of offsets, counts or lengths has a
+`total` instead, which is the dim that they split or must fit in. A size with `broadcasts_to` is
+either 1 or equal to the size of that name.
 """
 
 import dataclasses
@@ -124,6 +128,8 @@ class Signature:
             return None
         examples = {each.name: each.example for each in self.sizes}
         second, third = (dim.evaluate(examples) for dim in self.first_dims[1:3])
+        # A tensor has `stored_at` if it has stored values, and so its sizes are those of a real
+        # call.
         is_longer = self.tensors[0].stored_at is not None and second > third
         is_named_so = size.name in ("T", "L", "S") or "seq" in size.name.lower()
         return size if is_longer or is_named_so else None
@@ -135,6 +141,7 @@ class Signature:
             return False
         heads = self.first_dims[2].names
         is_named_so = any(name.startswith("H") or "head" in name.lower() for name in heads)
+        # The name counts only if the tensor has no stored values, as when the user declared it.
         if self.tensors[0].stored_at is None and is_named_so:
             return True
         return tokens.name in self.looped_names and self.looped_names.isdisjoint(heads)
@@ -211,6 +218,7 @@ class Signature:
                 # Parts add up to the total, whereas each length only has to fit into it.
                 summed = count if tensor.domain in PARTS else min(count, 1)
                 yield tensor.total, tensor.low * summed
+                # `at_least` names a tensor whose parts are never longer than this one's.
                 shorter = next((t.total for t in self.tensors if t.name == tensor.at_least), None)
                 if shorter:
                     yield tensor.total, shorter.evaluate(sizes)
@@ -218,7 +226,7 @@ class Signature:
                 shape = tensor.shape(sizes)
                 distinct = shape[-1:] if tensor.distinct == Distinct.WITHIN_ROWS else shape
                 yield tensor.below, tensor.low + math.prod(distinct)
-            elif tensor.below and tensor.below.minus:
+            elif tensor.below and tensor.below.minus:  # a range such as S-T+1 must not be empty
                 yield tensor.below, tensor.low + 1
 
     def tensors_of(self, case: Case) -> list[TensorParameter]:

@@ -8,9 +8,9 @@ class Margin(msgspec.Struct, frozen=True):
 
     op: str
     error_ratio: float  # the worst error as a share of the bound
-    module: str
-    step: int
-    phase: str
+    module: str  # the name of the `nn.Module` that made the call
+    step: int  # the step of the program in which it was made
+    phase: str  # "forward", "backward" or "optimizer"
     case_id: str
 
 

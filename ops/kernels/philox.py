@@ -88,6 +88,9 @@ def exponential(
     A block is one step of BLOCK of aten's threads. The programs share out the blocks from
     `first_block` up to `end_block`. If `key_ptr` is not None, the seed is loaded from there. PTX
     allows inline PTX, which gives the same logarithm as aten's.
+
+    The seed, the Philox offset and the bits of `scale` each come as a low and a high 32-bit word.
+    Only a float64 `scale` uses its high word.
     """
     seed = _join_words(seed_low, seed_high) if key_ptr is None else tl.load(key_ptr)
     blocks_per_step = tl.cdiv(n_threads, BLOCK)

@@ -1,7 +1,8 @@
 """The kernels that follow `streamed` when several programs share each row.
 
 `streamed` has stored the statistics of each split. `merged` merges them, and `finished` makes the
-second pass. `schedules` explains the arguments.
+second pass, which computes each element's result from them. `schedules` explains the arguments, and
+`formulas` says what `x`, `y`, `row_max` and `acc` hold for each op.
 """
 
 import triton
@@ -82,6 +83,7 @@ def finished(
     for item in range(pid, end, grid_step):
         tile = n_tiles - 1 - item % n_tiles
         block = n_steps - 1 - item // n_tiles
+        # With PEEL, `n_head` counts the columns of a row that come before its aligned body.
         mask_m, n_head, offs_x, offs_y, offs_out = tile_offsets(
             tile, n_rows, n_middle, n_inner, stride_x_outer, stride_x_middle, stride_x_inner,
             stride_y_outer, stride_y_middle, stride_y_inner, stride_o_outer, stride_o_middle, stride_o_inner,

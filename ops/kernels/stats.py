@@ -6,6 +6,9 @@ values of `acc`. Entry `tile` is for a tile's whole rows, and one split of those
 
     entry   0        1        2  3  4             5  6  7
     holds   tile 0   tile 1   tile 0's splits     tile 1's splits
+
+A split is the part of the rows that one program reduces. For a softmax, `acc` is the sum of
+`exp(x - row_max)`. `formulas` lists what the two statistics hold for each other `OP`.
 """
 
 import triton

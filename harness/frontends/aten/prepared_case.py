@@ -46,7 +46,8 @@ class PreparedAtenCase(PreparedCase):
 
         If aten has no kernel for the dtype on the GPU, the GPU's refusal is the contract. Results
         that may hold anything are dropped. Each argument that the schema marks as written may
-        change. An implementation may raise on a strided `out` if aten does.
+        change. An implementation may raise on a strided `out` if aten does. In half precision, the
+        statistics that a norm saves may have any dtype, unless they are float32 on the CPU too.
         """
         contract = self._contract_on(CPU)
         if self.adapter.on_gpu and not contract.raises and self.case.dtype != "float32":
@@ -79,7 +80,11 @@ class PreparedAtenCase(PreparedCase):
         )
 
     def may_raise(self, error: BaseException) -> bool:
-        """Return whether an implementation may refuse the call with this exception."""
+        """Return whether an implementation may refuse the call with this exception.
+
+        It may if the contract says so. On a GPU it also may if aten's own op works only on the CPU,
+        or if the error is about resizing the `out` of a result that may hold anything.
+        """
         if self.contract.may_raise or not self.adapter.on_gpu:
             return self.contract.may_raise
         if self.unspecified and foreign_messages.is_unresizable_out(error):

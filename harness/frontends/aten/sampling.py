@@ -61,7 +61,7 @@ class _MappedToUniform(KnownDistribution):
         total_bits = -float((heights + steps.tolerance).clamp(max=1).log2().sum())
         if (heights < _FINE_STEP).all():
             return Draws(values, FULL_BITS, total_bits, steps.tolerance, steps.impossible)
-        # With coarse steps, equal draws prove nothing, which 0 random bits in each value tells.
+        # With coarse steps, equal draws prove nothing. Passing 0 as `Draws.bits` says so.
         fractions = torch.rand(len(values), dtype=torch.float64, generator=self._generator)
         return Draws(values + heights * fractions, 0, total_bits, steps.tolerance, steps.impossible)
 
@@ -126,7 +126,11 @@ def _bernoulli(p: Any, x: torch.Tensor) -> _CdfSteps:
 def _dropout(
     x: torch.Tensor, p: float, y: torch.Tensor, mask: torch.Tensor | None = None
 ) -> _CdfSteps:
-    """Return dropout's kept mask as Bernoulli CDF steps, and a complaint if a value is wrong."""
+    """Return dropout's kept mask as Bernoulli CDF steps, and a complaint if a value is wrong.
+
+    `x` is the input and `y` is the result. `mask` is the second result of `native_dropout`. Without
+    it, an element counts as kept if it is not 0 in `y`.
+    """
     kept = y != 0 if mask is None else mask.bool()
     scaled = x.double() * kept / (1 - p)
     wrong = ~((y.double() - scaled).abs() <= 3 * ulp(scaled, y.dtype))

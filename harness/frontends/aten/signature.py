@@ -2,7 +2,8 @@
 
 A `SizeLocation` says where a size occurs: `("self", 1)` is dim 1 of `self`. With None as the dim,
 it is an integer argument or the end of an index tensor's range. An `Operand` is a case's
-description of one tensor.
+description of one tensor. Its `below` is the end of that range, `listed` holds its values if the
+case spells them out, and it `is_data` if it has neither and is no bool mask.
 """
 
 import functools
@@ -124,6 +125,7 @@ class AtenSignature(Signature):
         groups = [SizeGroup(locations) for locations in by_size.values() if set(locations) - ranges]
         known = schemas.parameters(forward_op(case))
         options = [
+            # None leaves the argument out, and a finding says only that it was given.
             Choice(name, (None, value), is_option=True)
             for name, value in case.args
             if name in known and schemas.is_optional(known[name]) and value != CASE_DTYPE

@@ -155,6 +155,8 @@ def _example_cases(bases: BaseCases) -> CasesWithQuickFlag:
     work, tensors = bases.inputs.work(bases.example), bases.signature.tensors
     if work <= _MAX_EXAMPLE_WORK:
         yield bases.example, work <= _MAX_QUICK_EXAMPLE_WORK
+        # If tensors have stored values (`stored_at` is their index among the example's leaves), the
+        # example is also run on those, in its own dtype and layouts.
         if any(tensor.stored_at is not None for tensor in tensors):
             stored = bases.inputs.stored_leaves(bases.example)
             dtypes = (
@@ -171,7 +173,7 @@ def _example_cases(bases: BaseCases) -> CasesWithQuickFlag:
 def _size_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each size in turn at the edges of tiles, to show dropped ends and missing masks."""
     for size in bases.signature.sizes:
-        if size.broadcasts_to:
+        if size.broadcasts_to:  # it is 1 or equals another size, and asking for 2 gives the latter
             yield bases.signature.with_sizes(bases.odd_sized, {size.name: 2}), True
         elif size.is_swept and bases.inputs.gets_many_cases:
             yield from _tile_edge_cases(bases, size)
@@ -185,7 +187,11 @@ def _size_cases(bases: BaseCases) -> CasesWithQuickFlag:
 
 
 def _tile_edge_cases(bases: BaseCases, size: Size) -> CasesWithQuickFlag:
-    """Yield a case for each edge value of one size, and whether the quick profile runs it."""
+    """Yield a case for each edge value of one size, and whether the quick profile runs it.
+
+    A size with a short list of allowed values (`few_values`) is tried at each of those instead. A
+    tiled size with no such list also gets long cases.
+    """
     is_batch = size in bases.signature.batch_sizes
     for value in size.few_values or (_BATCH_EDGES if is_batch else _TILE_EDGES):
         yield bases.with_one_size(size, value), value in _QUICK_EDGES or bool(size.few_values)
@@ -269,6 +275,7 @@ def _layouts_of_rank(rank: int) -> list[str]:
     if rank == 2:
         return [layout for layout in LAYOUTS[1:] if layout != "permuted"]
     swaps = [(*range(dim), dim + 1, dim, *range(dim + 2, rank)) for dim in (rank - 3, rank - 2)]
+    # A layout that starts with `ORDER` lists a permutation of the dims. These swap two neighbours.
     return [*LAYOUTS[1:], *(ORDER + ":".join(map(str, order)) for order in swaps)]
 
 
@@ -276,6 +283,7 @@ def _distribution_cases(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield each input distribution, and masks that hide all of a row's first tiles."""
     tiled_sizes, gets_many_cases = bases.signature.tiled_sizes, bases.inputs.gets_many_cases
     for number, values in enumerate(bases.inputs.special_distributions(bases.odd_sized)):
+        # A distribution that is for one tensor only has that tensor's name and a colon in front.
         if values.rpartition(":")[2] in STRUCTURE_EDGES:
             yield from _index_edge_cases(bases, values)
             continue
@@ -396,7 +404,7 @@ def _mixed_tensor_cases(bases: BaseCases) -> CasesWithQuickFlag:
         ]
         if all(operand.dims for operand in operands):  # ops differ in how they cast a 0-d operand
             changes += [{"dtype": d} for d in (("float16", "int32") if is_float else ("int8",))]
-        if number:
+        if number:  # any operand but the first may also be a Python number
             changes.append({"number": 2.5 if is_float else 3})
         for change in changes:
             if case := signature.with_tensor_changed(odd_sized, tensor.name, **change):

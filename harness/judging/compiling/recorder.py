@@ -47,7 +47,8 @@ class _OnMetaDevice(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return 1
-        if key := custom_op_key(func, args, META):  # its meta kernel would launch nothing
+        # A user's custom op is sent to its real kernel, since its meta kernel would launch nothing.
+        if key := custom_op_key(func, args, META):
             with self:
                 return func.redispatch(torch._C.DispatchKeySet(key), *args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))

@@ -42,6 +42,7 @@ def _judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
     `case.config` is the number, from 1, of a config to compare with the first, or else 0.
     """
     if case.tests_overflow:  # the invariant of large sizes
+        # This forces each autotuner to use its config number 1. The number 0 would force none.
         with watching_configs(1):
             return large_sizes.judge_large_sizes(under_test, case)
     ordinary_case = case.replace(invariant="", config=0)
@@ -49,6 +50,8 @@ def _judge(under_test: FunctionUnderTest, case: Case) -> Outcome:
     if case.invariant == BATCH_INVARIANT:
         # The interpreter's own choice of a config says nothing about a GPU's.
         first_config = under_test.default_config or int(not under_test.adapter.on_gpu)
+        # An autotuner uses `first_config` for its first tuning key, and `case.config`, if that is
+        # not 0, for the others, as if another batch size had another winner.
         with watching_configs(first_config, for_later_keys=case.config):
             return batches.judge_batches(under_test, prepared)
     if prepared.contract.raises:

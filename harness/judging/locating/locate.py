@@ -45,7 +45,11 @@ def _stores_into_inputs(evidence: TraceEvidence, rerun: Rerun) -> BlamedLines:
 
 
 def _apply_rules(trace: KernelTrace, rerun: Rerun, kind: str) -> BlamedLines:
-    """Yield the lines blamed by each rule that suits this kind of fault, the surest rules first."""
+    """Yield the lines blamed by each rule that suits this kind of fault, the surest rules first.
+
+    `rerun.wrong` describes the wrong elements of the first result that has any. Its `error` is a
+    share of the largest expected value, and `lacks_nan` says that the worst element should be NaN.
+    """
     evidence = TraceEvidence(trace, rerun.wrong.addresses)
     fault_kinds = {kind, *(fault.kind for fault in rerun.faults)}
     if rerun.prepared.case.layouts:  # some input is not contiguous
@@ -114,6 +118,7 @@ def _ignored_argument(trace: KernelTrace, rerun: Rerun) -> str:
         x.untyped_storage().data_ptr()
         for launch in trace.launches
         for argument in launch.arguments.values()
+        # A tensor descriptor has its tensor in `base`.
         if hasattr(x := getattr(argument, "base", argument), "untyped_storage")
     }
     for index in prepared.contract.effects.changes if rerun.report else ():
@@ -180,6 +185,7 @@ def locate(
     if fault.kind == Kind.FALSE_HINT and (line := hints.false_hint_line):
         return _places([BlamedLine(line, "the values here break this hint", is_certain=True)])
     fault_kinds = {new_fault.kind for new_fault in rerun.faults}
+    # `rerun.ended` is the exception that ended the call early, if one did.
     if rerun.ended and fault_kinds and Kind.STRAY_WRITE not in fault_kinds:
         return _places(refusal_lines(trace, rerun, deadline))
     if fault_kinds and (name := _ignored_argument(trace, rerun)):
@@ -203,7 +209,8 @@ def locate(
         blamed_lines.append(blamed)
         if time.thread_time() > deadline:
             break
-    # Any edit that spoils every value would pass a case whose answer is NaN.
+    # No edit is tried if the answer is NaN, since any edit that spoils every value would pass. A
+    # line `is_guess` if nothing in the trace points at it, so it is shown only if no other is.
     if (
         not fault_kinds
         or rerun.wrong.lacks_nan

@@ -2,7 +2,11 @@
 
 `TraceEvidence` holds the launches, loads and stores that the failing call made in Triton's
 interpreter, and which of their lanes went into the worst wrong element of the result. The functions
-here yield the source lines to blame.
+here yield the source lines to blame. A line `is_certain` if it is known to be the cause, and
+`is_guess` if nothing in the trace points at it in particular. Most lines are neither.
+
+Of an `Access`, `active` marks the lanes whose mask is true, and `argument` is the name and the
+tensor of the kernel's argument that its pointers come from.
 """
 
 from collections.abc import Sequence
@@ -75,6 +79,8 @@ def mask_and_offset(access: Access, lanes: np.ndarray) -> BlamedLines:
     """Yield the lines of the mask and of the offset that let `lanes` reach a wrong address."""
     for line in reversed(access.mask_lines(lanes, True)):
         yield BlamedLine(line, "this mask lets that lane through")
+    # A value's `producer` is the operation that made it. The last input of a pointer addition is
+    # the offset, which is followed back through broadcasts and the like to where it is computed.
     offset = access.pointers.producer and access.pointers.producer.inputs[-1]
     while (producer := getattr(offset, "producer", None)) and producer.name in DATA_MOVEMENTS:
         offset = producer.inputs[1 if producer.name == "splat" else 0]
@@ -193,6 +199,7 @@ def unwritten_reads(evidence: TraceEvidence, fresh_byte: int) -> BlamedLines:
 
 def unwritten(evidence: TraceEvidence) -> BlamedLines:
     """Yield the lines behind an element of the result that is never written."""
+    # `evidence.wrong` holds the addresses of the wrong elements.
     return _stopping_short(evidence, evidence.stores, evidence.wrong)
 
 

@@ -48,10 +48,11 @@ def similar_cases(prepared: PreparedCase, unshrunk: Sequence[Case]) -> Iterator[
     """
     inputs, case = prepared.spec.inputs, prepared.case
     grown, smaller, *larger = _resized(prepared)
+    # A choice is an argument that takes several values, and its `labels` are those values.
     with_other_arguments = [
         grown.with_args(**{choice.name: label})
         for choice in inputs.signature(case).choices
-        if not choice.selects_dims
+        if not choice.selects_dims  # an argument such as `dim` stays as it is
         for label in choice.labels[:2]
         if label != case.arg(choice.name)
     ]

@@ -71,7 +71,9 @@ class ReplayableCase:
         if results is None:
             return
         self._results = {name: x.detach() for name, x in results.items() if torch.is_tensor(x)}
+        # Pairs of a result's name and its `Expected`, whose `piece` is the slice that it covers.
         self._expected = rerun.bounds
+        # Each input that the call must not change, with the values that it was given.
         self._inputs = [
             (x, values)
             for index, (x, values) in enumerate(
@@ -85,6 +87,7 @@ class ReplayableCase:
             error_ratios(self._results[name][expected.piece], expected) > 1
             for name, expected in self._expected
         ]
+        # An empty `Replayed` stands for the recorded call itself: no storage differs from it.
         self.fails = not self._passes(Replayed({}, self.recording.stray_stores))
 
     def _replay(self, replacement: Replacement) -> Replayed | None:

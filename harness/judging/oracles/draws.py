@@ -236,7 +236,10 @@ def _judge_repeats(draws: torch.Tensor, bits: float) -> Complaint | None:
 def _judge_correlation(
     draws: torch.Tensor, distribution: KnownDistribution, slack: float
 ) -> Complaint | None:
-    """Look for draws that move together, within a call or between calls. Each row is one call."""
+    """Look for draws that move together, within a call or between calls. Each row is one call.
+
+    `slack` is how far rounding may move a cumulative probability.
+    """
     median = distribution.quantile(torch.tensor(0.5, dtype=torch.float64)).item()
     high = draws.reshape(-1).float() > median
     if unlikely(int(high.sum()), len(high), 0.498 - slack, 0.502 + slack):
@@ -252,8 +255,10 @@ def _judge_correlation(
             return "repeats", f"draws {which} fall on one side of the median {share}", "50%"
 
     starts = draws[:, :_MAX_CORRELATED].cpu().double()
+    # A draw's rank is here its cumulative probability, scaled to [-1, 1].
     ranks = (distribution.cdf(starts).nan_to_num(0.5).clamp(0, 1) * 2 - 1).float()
     calls, size = ranks.shape
+    # This is the number of pairs of draws at each distance between calls, and at each lag.
     pairs = torch.arange(calls, 0, -1)[:, None] * (torch.arange(2.0 * size) - size).abs()
     exponent = math.log(8 * size / ALPHA)
     # The pairs at a lag form two sets in which no draw comes twice. On each set, Hoeffding's bound

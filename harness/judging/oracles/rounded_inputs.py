@@ -25,7 +25,12 @@ _UNDERFLOW_ERROR = 2.0**-23  # float16's smallest step, for an operand that is s
 
 
 def _least_roundoff(analysis: TraceAnalysis, tolerance: Tolerance) -> float:
-    """Return the relative rounding that any value may get, whatever its own dtype."""
+    """Return the relative rounding that any value may get, whatever its own dtype.
+
+    In `analysis`, `is_double` and `half_dtype` describe the narrowest floating-point input. In
+    `tolerance`, `precision` is what the user has declared, and `observed` what kernels were seen to
+    use.
+    """
     if analysis.is_double:
         return _roundoff_of(torch.float64)
     # torch multiplies float32 matrices in float32, so tf32 in their place must be declared.
@@ -46,7 +51,8 @@ class RoundedInputs:
         replayer: Replays the trace.
         exact: Its exact results.
         tolerance: What is known about the implementation.
-        draws: Values for the trace's random step, which the replays take in turn.
+        draws: Values for the trace's random step, which the replays take in turn. If it has no such
+            step, this holds only None.
         gradients: For each result that is a gradient, the index of its input.
     """
 

@@ -142,6 +142,7 @@ class ShadowPiece(Piece):
         trace, selections = self._trace, self._replayer.selections_with_any_tie_order
         if self._reference is None:
             raise unspecified.tie_error(selections[0])
+        # There is an entry for each `topk` and `sort`, which are the steps that have `picked`.
         margins = [
             self._candidates[step].allowed(self._count, False) / 2 if step in selections else None
             for step in trace.steps
@@ -187,7 +188,11 @@ class ShadowPiece(Piece):
         )
 
     def _is_rounded(self, name: str) -> bool:
-        """Return whether a result depends on any step that rounds."""
+        """Return whether a result depends on any step that rounds.
+
+        A constant that the reference holds counts as rounded. Nothing does if all values are small
+        integers, which any order of operations gets exactly.
+        """
         tensor_id = self._trace.results[name]
         is_constant = tensor_id in self._trace.initial and tensor_id >= self._trace.input_count
         return (
@@ -243,7 +248,11 @@ class ShadowPiece(Piece):
         return {"unordered": True, "dim": dim}
 
     def _index_fields(self, selection: Step, count: int) -> dict[str, Any]:
-        """Return the fields of `Expected` that accept any valid indices from this selection."""
+        """Return the fields of `Expected` that accept any valid indices from this selection.
+
+        `table` holds the candidates. An index is right if its candidate is within `margin` of the
+        expected index's. `count` is the number of shadows.
+        """
         statistics, dim = self._candidates[selection], selection.argument("dim")
         table, margin = statistics.exact, statistics.allowed(count, False) * self._scale
         if dim is None:
@@ -275,6 +284,7 @@ class ShadowOracle(ValueOracle):
         (tally,) = oracle.check([{"result": kernel(*values)}])
     """
 
+    # A result outside the bound still passes if it is no worse than the reference's own.
     follows_reference = True
 
     def __init__(
@@ -354,6 +364,8 @@ class ShadowOracle(ValueOracle):
             # An error far smaller than that precision would give has some other cause.
             if tally.faults or (tally.ratio or 0) < 0.02:
                 continue
+            # Nor is a half-precision accumulator blamed for a result that is off by a constant
+            # factor.
             bounds = lenient.final() if precision == HALF_ACCUMULATOR else ()
             if not any(is_scaled(as_tensor(results[n])[e.piece], e.values) for n, e in bounds):
                 hint = (

@@ -67,6 +67,7 @@ def sum_errors(
             of_magnitude += relative_serial_error(rows, accumulator) / 3
         elif terms > _SHORT_SUM and "embedding_bag" in step.name:
             of_magnitude += roundoff * terms / 16  # a bag may add one row again and again, serially
+        # `half_dtype` is set if an input is in half precision, and `is_double` if all are float64.
         if step.name in PRODUCTS and (analysis.half_dtype or TF32 in precision):
             of_magnitude += roundoff * root / _TENSOR_CORE_TERMS
             of_result += roundoff * terms / _TENSOR_CORE_TERMS

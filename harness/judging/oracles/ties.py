@@ -104,6 +104,7 @@ class OtherChoices:
         before, after = ordered[..., :-1], ordered[..., 1:]
         is_tied = (before == after) | ((after - before).abs() < margin[..., :-1] + margin[..., 1:])
         is_tied |= before.isnan() & after.isnan()
+        # For each place in sorted order: the number of its tie, and that tie's start and size.
         ties = torch.nn.functional.pad((~is_tied).cumsum(-1), (1, 0)).contiguous()
         starts = torch.searchsorted(ties, ties)
         sizes = torch.searchsorted(ties, ties, right=True) - starts
@@ -129,7 +130,7 @@ def selections_with_any_tie_order(analysis: steps.TraceAnalysis) -> list[Step]:
     return [
         step
         for step in dict.fromkeys(analysis.selections.values())
-        if step.picked is not None
+        if step.picked is not None  # only a `topk` or a `sort` has these indices
         and not steps.picks_first_of_ties(step)
         and analysis.feeds_other_steps(step)
     ]

@@ -69,7 +69,8 @@ def open_job(
 ) -> Iterator[Job]:
     """Yield a job for a new run, or for the `resumed` one, and end its workers afterwards.
 
-    The run is complete only if `Job.finish` was called.
+    `site` is where the workers run: on this machine's devices, or on a cluster's. The run is
+    complete only if `Job.finish` was called.
     """
     settings = plan.settings
     executor = Executor(plan, site, compiles=command == "compile")

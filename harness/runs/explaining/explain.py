@@ -53,7 +53,7 @@ class Explainer:
 
     def __init__(self, job: Job, checker: Checker) -> None:
         self._job, self._checker = job, checker
-        # With many ops or a program's calls, shrinking is short and starts no new process.
+        # With many ops, or with captured calls, shrinking is short and starts no new process.
         self._is_hurried = job.checks_many_ops(checker) or bool(job.plan.captured)
         self.early_causes: dict[FaultKey, Cause] = {}
         self._outcomes: dict[Case, Outcome] = {}  # a cache of the cases that shrinking has tried
@@ -182,6 +182,7 @@ class Explainer:
         for case, outcome in self._in_other_dtypes.items():
             job.journal.record(Measure.ACCURACY, name, case, outcome)
         job.journal.add_findings(findings, replacing="" if keep_earlier else name)
+        # Delete the scripts of findings that were merged into others, or replaced by later ones.
         for unused in {f.repro for f, _ in self._written.values()} - {f.repro for f in findings}:
             (job.journal.run.folder / unused).unlink(missing_ok=True)
         shrunk = [Case.from_json(finding.case) for finding in findings if not finding.is_remark]
@@ -248,6 +249,7 @@ class Explainer:
             for call in calls:
                 checker.judge_again(worker, call)
             while True:
+                # Any fault counts, except one of contract or precision that is of another kind.
                 yield bool(checker.judge_again(worker, cause.case).unfixed_faults(cause.fault.kind))
 
         return calls_needed(cause.case, checker.log.before(cause.case), tries_after)

@@ -59,6 +59,10 @@ class Cause:
         """Return the cause as a finding, with no line of source yet.
 
         `repro` is the path of its script, and `gates` says whether it makes the command fail.
+
+        The severity depends on whether any failing case is ordinary, which means that it has no
+        special values and no rare layout, dtype or scenario. The size of the error comes from those
+        cases, if there are any.
         """
         case, fault, kind = self.case, self.fault, Kind(self.fault.kind)
         failures = {**self.failures, case: fault}

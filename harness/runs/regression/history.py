@@ -38,6 +38,7 @@ class History:
         self, night: Night, previous: Night | None, cases: Sequence[AssessedCase], drift: float
     ) -> None:
         """Add a night. `drift` is the log of how much slower the machine is than at first."""
+        # `NOT_BISECTED` has the columns that name a culprit, each of them empty.
         origin = {
             **NOT_BISECTED,
             "run": night.run,
@@ -92,7 +93,7 @@ class History:
                     "op": op,
                     "cases": len(assessments),
                     "time_factor": statistics.median(ratios) if has_factor else math.nan,
-                    "with": version_changes(previous, night),
+                    "with": version_changes(previous, night),  # of the driver, torch or Triton
                 }
             )
 

@@ -41,7 +41,7 @@ class MemoryTrack:
         """Compare tonight's extra memory with the baseline, and set or clear `growth`.
 
         `confirmation` is a second measurement, if there was one. A record with no figure for its
-        memory changes nothing.
+        memory changes nothing. If aten's extra memory grew by as much, the verdict is "unsure".
         """
         if (now := record.extra_bytes) is None:
             return

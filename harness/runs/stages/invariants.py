@@ -47,6 +47,7 @@ class InvariantCheck:
         records: Sequence[Record] = (),
     ) -> None:
         self._job, self._checker, self._candidates, self._passes = job, checker, candidates, passes
+        # The cases in which an autotune config gave other bits than the first config did.
         self._other_configs = configs_with_other_bits(records)
         self._ops_past_launch_limit = {
             r.op for r in records if any(fault.kind is Kind.LAUNCH_LIMIT for fault in r.failures)
@@ -126,6 +127,8 @@ class InvariantCheck:
                     judged[large.plain_case] = skipped(Obstacle.HARNESS, reason)
                 if op not in self._ops_past_launch_limit:
                     tries += ([case] for case in large.grid_overflow_cases())
+                # Each entry lists cases for one test. The first that the interpreter can run is
+                # enough.
                 for alternatives in tries:
                     for case in (case for case in alternatives if case.id not in self._done):
                         judged[case] = judged.get(case) or checker.judge_again(worker, case)
@@ -157,7 +160,8 @@ class InvariantCheck:
     def _untested_promises(self, op: str, chosen: Sequence[Case]) -> Iterator[Judged]:
         """Yield a case that is "not checked" for each promise that no chosen case tests."""
         checker, known = self._checker, self._candidates.get(op) or self._failed.get(op)
-        if not known or checker.implementation.is_default:  # its promise is not the user's
+        # The default implementation is the built-in `ops`, whose promises are not the user's.
+        if not known or checker.implementation.is_default:
             return
         reason = "it passes no case with contiguous tensors and ordinary values to start from"
         for invariant in sorted({*PROMISES.values()} - {case.invariant for case in chosen}):

@@ -134,6 +134,7 @@ class Examination:
             if unjudged and unjudged[-1].outcome.obstacle is Obstacle.HANGS:
                 unjudged.append(CheckedCase(case, unjudged[-1].outcome))
                 continue
+            # After a failure, only the problem's own tolerance is asked, and not the oracle.
             checked = self._runner.run(case, is_workload=True, judges=failure is None)
             has_crashed = checked.did_not_return and checked.outcome.has_failed
             if has_crashed or checked.passes_own_tolerance is not None:
@@ -183,6 +184,7 @@ class Examination:
     ) -> None:
         """Keep the outcome of a case that must pass. Raises VerdictReachedError if it fails.
 
+        On a GPU, it also raises if the case ended inside the solution's process without a fault.
         `is_workload` says that its case is one of the problem's workloads, and `is_timed` that the
         call was timed.
         """
@@ -211,6 +213,7 @@ class Examination:
         """
         kind = checked.outcome.faults[0].kind
         has_crashed = kind.fault_class is FaultClass.CRASH
+        # `error` is the error of the results as a share of the norm of the right ones.
         is_gross = checked.error > GROSS_ERROR
         has_passed_this_shape = any(case.shape == checked.case.shape for case in self._passed)
         may_keep_state = self._passed and not has_crashed and (has_passed_this_shape or is_gross)

@@ -106,6 +106,8 @@ def _tuner_tries_once() -> bool:
     return x[0].item() == 2
 
 
+# A float32 whose bytes are all 0x76 is about 1.2e33. In "races", two programs add 1 to the same
+# element, and the second sees the first one's store only if it uses a volatile load or an atomic.
 _PATCH_TESTS: dict[str, Callable[[], bool]] = {
     "masked lanes": lambda: _run("masked", settings=LoadPoison(masked_byte=0x76))[2] > 1e30,
     "masks of scalars": lambda: _run("scalar mask") == [1, 2, 0, 0],

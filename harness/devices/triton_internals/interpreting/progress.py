@@ -10,7 +10,10 @@ from .scoped import Scoped
 
 @dataclass
 class InterpreterProgress(Scoped):
-    """The callbacks that the interpreter calls as it works."""
+    """The callbacks that the interpreter calls as it works.
+
+    Inside a `with` block on an instance, that instance is `current`, and its callbacks are used.
+    """
 
     current: ClassVar["InterpreterProgress"]
 

@@ -84,6 +84,7 @@ class CallCapturer:
         if recorder.is_paused:
             return function(*args, **kwargs)
         with recorder.untraced():
+            # If a test runner has caught the last call's exception, it is logged as uncaught.
             self._failures.note_failed_test()
             calls = self._begin(name, operator, args, kwargs, device)
         self._thread.depth += 1
@@ -168,6 +169,7 @@ class CallCapturer:
             self._signatures[key] = Signature(number, op_and_dtypes)
         signature = self._signatures[key]
         signature.calls += 1
+        # The signatures' counts of calls follow the named counters in one array.
         self._recorder.files.counts[len(COUNTERS) + signature.number] += 1
         return signature
 
@@ -179,7 +181,8 @@ class CallCapturer:
         """Give the call a priority if its inputs are worth storing, and copy those it may change.
 
         A call with no priority may still be stored for its results. That needs a copy of each input
-        that it writes, which is made only of a small one.
+        that it writes, which is made only of a small one. A lower `Priority` is more pressing, and
+        may use more of the budget: `bytes_left` is 0 once that priority's share is spent.
         """
         recorder, arguments, signature = self._recorder, call.arguments, call.signature
         if recorder.is_recording_a_graph():
@@ -250,7 +253,11 @@ class CallCapturer:
         kernels: list[Kernel],
         raised: str = "",
     ) -> None:
-        """Write the call's tensors to disk and log the call, or log why it was skipped."""
+        """Write the call's tensors to disk and log the call, or log why it was skipped.
+
+        `kernels` are those of other libraries than PyTorch that ran in the call. `raised` is the
+        text of its exception, if any.
+        """
         recorder = self._recorder
         divisor = _REPEAT_PART_DIVISOR if priority > Priority.NEW_SIGNATURE else 1
         part_elements = recorder.settings["part_elements"] // divisor

@@ -92,7 +92,7 @@ def operator_of(op: Any) -> Operator:
 
 
 def precision_allowed(base_name: str, is_on_gpu: bool) -> list[str]:
-    """Return the lower precisions that the program has let PyTorch use for such a call."""
+    """Return the lower precisions that the user's program lets PyTorch use for such a call."""
     if not is_on_gpu or not re.search(r"conv(?!ert)|mm$|mv$|dot$|attention", base_name):
         return []
     backend = torch.backends.cudnn if "conv" in base_name else torch.backends.cuda.matmul

@@ -114,6 +114,7 @@ def _nll_loss(named: Arguments, is_serial: bool) -> list[Sum]:
     return sums
 
 
+# In the losses below, `x` is a block of the input, and `y` is the same block of the target.
 def _huber(x: np.ndarray, y: np.ndarray, delta: float) -> np.ndarray:
     distances = np.abs(x - y)
     return np.where(distances < delta, distances**2 / 2, delta * (distances - delta / 2))
@@ -166,7 +167,8 @@ def _elementwise_loss(op: str, named: Arguments, is_serial: bool) -> Sum:
 def sums_of(op: str, named: Arguments, is_serial: bool) -> list[Sum]:
     """Return a `Sum` for each result of a reduction to one number, or none for any other op.
 
-    The list may go on past the results, as with the index of the maximum for `max(x)`.
+    The list may go on past the results, as with the index of the maximum for `max(x)`. It is also
+    empty if the input is too large, or if float64 sums could not judge the call.
 
     Parameters:
         op: The op's name without its namespace and overload, such as "sum".

@@ -1,7 +1,8 @@
 """Storing one call that was chosen: its inputs, its description, and what it really gave.
 
 A large call is cut: only some positions along independent axes, such as its batch, are stored, and
-they make up its part. `parts.py` knows each op's axes.
+they make up its part. `parts.py` knows each op's axes. A tensor's key is its index if it is an
+input, or its name if it is a result. An axis maps the key of each tensor that has it to its dim.
 """
 
 import math
@@ -137,6 +138,7 @@ def _plan(call: Call, results: Mapping[str, torch.Tensor], limit: int, is_serial
     if call.signature.calls % 2 == 0:
         options.reverse()
     options = [names_left_out for names_left_out in options if results.keys() - names_left_out]
+    # Each attempt is the results to leave out, and whether attention's queries or keys may be cut.
     attempts = [(set[str](), False), *((each, True) for each in options or [set()])]
     for left_out, cuts_sequences in attempts:
         judged = {key: shape for key, shape in shapes.items() if key not in left_out}
@@ -241,6 +243,7 @@ def _parts_to_store(
         tensor, by_dim = tensors[key], {}
         for (axis, length, _), positions in zip(cuts, chosen, strict=True):
             if key in axis:
+                # One position of the axis may stand for several adjacent indices of this dim.
                 group = tensor.shape[axis[key]] // length
                 by_dim[axis[key]] = (positions[:, None] * group + np.arange(group)).ravel()
         if is_input:  # an expanded dim is stored once
@@ -347,6 +350,6 @@ def _described(tensor: torch.Tensor, values: Range | None, has_gradient: bool) -
         "dtype": str(tensor.dtype).removeprefix("torch."),
         "is_aligned": is_aligned(tensor),
         "requires_grad": has_gradient and tensor.requires_grad and torch.is_grad_enabled(),
-        "low": 0 if low >= 0 else -1,
+        "low": 0 if low >= 0 else -1,  # -1 says only that it may hold negative values
         "high": 1 if tensor.is_floating_point() else high,
     }

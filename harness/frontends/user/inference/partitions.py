@@ -23,7 +23,8 @@ class Partition(NamedTuple):
         domain: Offsets from 0, the ends of the parts, or counts.
         total: The size of the example that it splits.
         ends_early: Whether the example's offsets leave padding rows at the end of that size.
-        longest_at: The indices of integer arguments that equal its longest part, like `max_seqlen`.
+        longest_at: The indices of integer arguments such as `max_seqlen`, which have "max" in their
+            name and equal its longest part or the total.
     """
 
     domain: Domain

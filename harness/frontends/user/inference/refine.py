@@ -46,6 +46,7 @@ _USUAL_FACTORS = (2, 4)  # another size may have to be this many times as large
 def refine(definition: Definition, guess: Guess) -> tuple[Signature, dict[str, str]]:
     """Return the refined signature, and the reference's message for each dtype that it refuses."""
     draft = SignatureDraft(definition, *guess)
+    # `below` is the end of an integer tensor's range. Indices that have none get 1 to start with.
     unbounded = [
         t.name for t in draft.signature.tensors if t.domain == Domain.INDICES and not t.below
     ]
@@ -91,7 +92,12 @@ def refusal_note(dtype: str, error: str) -> str:
 
 
 def _find_a_working_call(draft: SignatureDraft) -> None:
-    """Find a dtype and values that the reference takes, and a small value for each size."""
+    """Find a dtype and values that the reference takes, and a small value for each size.
+
+    Each dtype is tried with and without the placeholders, which are constants that fill integer
+    tensors of unknown domain, and with any floats or only those from 0 to 1. If the reference takes
+    none of these, the tensors keep the example's values.
+    """
     signature, placeholders = draft.signature, dict(draft.placeholders)
     batches, others = itertools.cycle(_SMALL_BATCHES), itertools.cycle(_SMALL_SIZES)
     wanted = {size.name: 1 for size in signature.sizes}
@@ -138,12 +144,15 @@ def _may_have_unused_elements(draft: SignatureDraft) -> bool:
     """Return whether the op has floats, and integers that may leave some of those unread."""
     tensors = draft.signature.tensors
     selecting = (Domain.INDICES, Domain.MASK, Domain.EXAMPLE, Domain.MADE, Domain.SORTED)
+    # A tensor has a `total` if it holds offsets, counts or lengths. Its `dtype` is empty if it
+    # takes the dtype of the case.
     selects = any(t.total or (t.dtype and t.domain in selecting) for t in tensors)
     return selects and any(not t.dtype or t.dtype in FLOATS for t in tensors)
 
 
 def _find_size_limits(draft: SignatureDraft) -> None:
     """Find each size's minimum, and the sizes that must grow whenever another does."""
+    # A size is free unless it has a list of allowed values, or must be 1 or equal to another size.
     free = [size for size in draft.signature.sizes if not (size.allowed or size.broadcasts_to)]
     for size in free:
         values = range(size.step, size.small + 1, size.step)[:64]
@@ -204,6 +213,7 @@ def _record_effects(draft: SignatureDraft) -> None:
         raise HarnessError(
             "its reference gives no tensor and changes none: there is nothing to judge"
         )
+    # A dtype of None marks a Python number, which may be a bool.
     gives_bools = any(
         result_type.dtype in (torch.bool, None) for result_type in contract.result_types.values()
     )

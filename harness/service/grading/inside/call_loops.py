@@ -86,6 +86,9 @@ class CallLoops:
     def run(self) -> Reply:
         """Make the prepared calls, and keep their results as they are when the clock stops.
 
+        In each round, this process signals READY, spins until the worker signals START, makes the
+        calls, and signals DONE once the device is idle.
+
         The timed inputs get their values last, so that a warm-up call cannot start to work on them.
         """
         solution, rounds, self._rounds = self._solution, self._rounds, {}

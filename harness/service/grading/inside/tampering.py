@@ -60,7 +60,11 @@ def _our_namespaces() -> dict[str, Any]:
 
 
 class Tampering:
-    """Remembers the state of the process before a solution is imported."""
+    """Remembers the state of the process before a solution is imported.
+
+    `folder` is the solution's own. `opened` collects the .py and .json files that the process opens
+    outside that folder and Python's installation and packages.
+    """
 
     def __init__(self, folder: str) -> None:
         self._originals = {name: _current(name) for name in _WATCHED_FUNCTIONS}
@@ -87,7 +91,7 @@ class Tampering:
                 self.opened.add(path)
 
     def patches(self) -> list[str]:
-        """Return the names of the clocks and the comparisons that have been replaced."""
+        """Return the names of the replaced clocks, comparisons and functions of the harness."""
         theirs = [name for name, old in self._originals.items() if _current(name) is not old]
         ours = [
             full
