@@ -72,6 +72,9 @@ def plan_for(geometry: RowGeometry, target: Target, active_trial: TileTrial | No
     """Return the plan for `geometry` from the device's table, or the plan that a trial selects.
 
     If a saved table gives a plan that the kernels cannot run, the built-in table is used instead.
+
+    `geometry` gives the call's sizes and how its rows lie in memory, and `target` is the device. A
+    trial is ignored on a device that uses no table, for which the kind is None.
     """
     path = _path(target)
     table = _table(path)
@@ -103,6 +106,7 @@ def candidates(
 
 def _neighbours(tile: Tile) -> Iterator[Tile]:
     """Yield the tiles that differ from `tile` by a factor of two in a size, or in one switch."""
+    # These are fields of `Tile`, which explains each. "elements warps" scales both together.
     changes = ("elements", "warps", "elements warps", "lag", "fill", "rows", "depth")
     for names in map(str.split, changes):
         for factor in (2, 0.5):
@@ -205,7 +209,8 @@ def revised(
 def save(path: Path, timed: Sequence[TimedCase], prunes: bool) -> list[dict[str, Any]]:
     """Revise the table at `path`, and return a row for each kind that was timed.
 
-    The new table applies to processes that start later.
+    A row has the kind, its tile, its speedup as "gain", and the kind in words as "problem". The new
+    table applies to processes that start later.
     """
     table, gains = revised(_table(path), timed, prunes)
     path.parent.mkdir(parents=True, exist_ok=True)

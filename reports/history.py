@@ -56,6 +56,8 @@ def history_section(review: Review, folder: Path, name: str) -> Section:
 
     The plot is of relative times, or of the number of failing cases if nothing was timed.
     """
+    # A point has one run's `relative_time` (over the first night's) and its count of `failing`
+    # cases.
     points, steps = pd.DataFrame(review.history), pd.DataFrame(review.steps)
     write_csv(points, folder / f"{name}_plot.csv")
     runs = points.sort_values(["started", "run"]).drop_duplicates("run")["run"]

@@ -179,7 +179,11 @@ class Review:
         )
 
     def changes(self, fault_anchors: FaultAnchors) -> pd.DataFrame:
-        """Return the changed cases as a table with links, leaving out the empty columns."""
+        """Return the changed cases as a table with links, leaving out the empty columns.
+
+        A slower case links to the history plot. Any other links to its fault, if `fault_anchors`
+        has one under the run, the implementation and the case id.
+        """
         table = _table(self.changed)
         # A night's own commit beside a bisected change would be taken for its cause.
         table.loc[table["bisected_commit"] != "", ["since", "last_good"]] = ""

@@ -70,7 +70,11 @@ class Engine(contextlib.ExitStack):
         self._timings: dict[Case, dict[str, Record]] = {}
 
     def suite_cases(self, group: str) -> list[SuiteCase]:
-        """Return the tests' parameters for a group, such as fixed, gradient or timed."""
+        """Return the tests' parameters for a group, such as fixed, gradient or timed.
+
+        A group is here one sort of test. "invariant" has one test for each op, and the others have
+        one for each case. Raise HarnessError if no implementation has an op that was asked for.
+        """
         plan, suite_cases = self.job.plan, list[SuiteCase]()
         for name in (impl.name for impl in plan.implementations):
             provided = self.job.executor.checker(name).provided
@@ -182,6 +186,7 @@ class Engine(contextlib.ExitStack):
             if self._sweep is None:
                 self._pending.clear()  # the sweep ends the workers that they wait for
                 self._sweep = Sweep(self.job)
+                # This fills the compile cache, and shows no progress bar.
                 self._sweep.warm(self._cases_to_time, quietly)
             self.started = True
             if suite_case.case not in self._timings:

@@ -10,6 +10,7 @@ from .engine import Engine, SuiteCase
 # The fields of a timing that go into pytest-benchmark's `extra_info`. Aten's gets the first two.
 _FACTS = (
     *("evidence", "method", "host_us", "speedup", "gbps", "share_of_copy", "flags"),
+    # `limit` names the resource that limits the kernel's speed.
     *("limit", "launches", "extra_bytes", "aten_extra_bytes"),
     *("graph_time_us", "aten_graph_time_us"),
 )

@@ -51,6 +51,7 @@ def _explanation_lines(record: Record) -> Iterator[str]:
         yield f"in a CUDA graph: {record.graph_time_us:.3g} us{of_aten}"
     if record.graph_note:
         yield f"not timed in a CUDA graph: {record.graph_note}"
+    # `kernels` describes the kernels that the call ran, and `launches` is the profiler's count.
     if record.kernels and record.launches is None:
         yield "the profiler gave no trace, so only Triton's kernels are listed, with no times"
     if record.profile_note:

@@ -61,7 +61,11 @@ class HollowTensors(TorchDispatchMode):
         return False  # otherwise the first call spends seconds importing Dynamo
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run an op if its arguments and results are small, and otherwise only make its results."""
+        """Run an op if its arguments and results are small, and otherwise only make its results.
+
+        A view is always made for real. An op that would write a large tensor in place, or to `out`,
+        returns that tensor unchanged.
+        """
         kwargs = kwargs or {}
         leaves = pytree.tree_leaves((args, kwargs))
         is_view = func.is_view or func is torch.ops.aten._unsafe_view.default

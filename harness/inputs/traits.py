@@ -103,6 +103,7 @@ def needs(inputs: "OpInputs", shrunk: Case) -> list[Trait]:
 
     They are what is still unusual about that case, and the sizes that could not be made tiny.
     """
+    # `extents` gives each size under a phrase for it, such as "K of at least {:,}".
     large = [
         Trait(phrase.format(size), Topic.LARGE if size >= _PAST_A_TILE else None)
         for phrase, size in inputs.signature(shrunk).extents(shrunk).items()
@@ -115,6 +116,7 @@ def _empty_parts(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
     """Yield a trait for each tensor of offsets or counts that has more parts than rows."""
     signature = inputs.signature(case)
     for tensor in signature.tensors:
+        # A part is one sequence or expert, and `total` is the number of rows that the parts share.
         if tensor.total and tensor.domain in PARTS:
             sizes = signature.sizes_of(case)
             has_too_few = 0 < tensor.total.evaluate(sizes) < tensor.part_count(sizes)
@@ -144,11 +146,13 @@ def _argument_traits(inputs: "OpInputs", case: Case) -> Iterator[Trait]:
         elif value != choice.labels[0]:
             # In aten, a whole number may stand for a mode, as a loss's `reduction` does.
             is_a_count = type(value) is int and value > 0 and not case.op.startswith(ATEN)
+            # An option is named without its value, so that all its values give the same trait.
             text = f"`{choice.name}={'' if choice.is_option else value}`"
             yield Trait(text, alike=choice.name if is_a_count else "")
     present = signature.tensors_of(case)
     yield from (Trait(f"`{t.name}=None`") for t in signature.tensors if t not in present)
     for size in signature.sizes:
+        # Such a size is either 1 or equal to the size that it is broadcast to.
         if size.broadcasts_to and case.sizes[size.name] > 1:
             yield Trait(f"{size.name} above 1")
 

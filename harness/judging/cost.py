@@ -17,7 +17,7 @@ class Count:
     """The work that one run of a reference does."""
 
     peak: int = 0  # the element count of the largest tensor
-    product_flops: int = 0
+    product_flops: int = 0  # of matrix products, convolutions and attention
     other_flops: int = 0  # one for each element of each other op that does arithmetic
 
     @property
@@ -76,7 +76,7 @@ class _FlopCounter(QuietMode):
             shares = (s for shape, s in self._causal.shares.items() if shape in matrix_shapes)
             share = min(shares, default=1)
             count.product_flops += round(formula(*args, **kwargs, out_val=result) * share)
-        elif not steps.only_moves(func):
+        elif not steps.only_moves(func):  # a copy or a view does no arithmetic
             count.other_flops += size
         return result
 

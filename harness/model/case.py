@@ -177,7 +177,10 @@ def arguments_text(args: Iterable[tuple[str, Any]]) -> str:
 
 
 def shares_memory(layout: str) -> bool:
-    """Return whether several elements of a tensor in this layout have the same address."""
+    """Return whether several elements of a tensor in this layout have the same address.
+
+    Of strides that are given in full, only a 0 counts. `overlaps` finds the other ways to share.
+    """
     return layout in ("expanded", WINDOWS) or 0 in strides_in(layout)
 
 

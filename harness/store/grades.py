@@ -20,7 +20,9 @@ _COLUMNS = (
     "solution",
     "verdict",
     "speedup",
+    # The share of the result that the solution's own Triton kernels compute.
     "own_share",
+    # Whether the problem's tolerance, in place of the harness's bound, accepts the solution.
     "passes_own_tolerance",
     "reasons",
     "notes",

@@ -90,6 +90,7 @@ class Watch:
         self._began = self._progressed = self._checked = time.monotonic()
         self._phase, self._has_run_implementation = Phase.HARNESS, False
         self._open_compiles, self._is_importing = 0, False
+        # The seconds spent on compiling so far, and the process's CPU time when it was last read.
         self._compiled_s = self._cpu_s = 0.0
 
     def check(self, events: Sequence[Event]) -> None:

@@ -156,6 +156,8 @@ def finalise_stats(OP: tl.constexpr, row_max, acc, CAST_DTYPE: tl.constexpr):
 
     This takes the logarithm or the reciprocal once for each row. Adding `row_max - row_max` makes
     the result NaN where the maximum is infinite, as in aten.
+
+    `CAST_DTYPE` is the dtype to which the op first casts its input, or None if it casts none.
     """
     if OP == LOG_SOFTMAX:
         acc = tl.log(acc) + (row_max - row_max)

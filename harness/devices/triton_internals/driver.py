@@ -16,7 +16,10 @@ from ..vendors.facts import Vendor
 
 
 class Driver:
-    """Answers the questions that host code asks of `triton.runtime.driver.active`."""
+    """Answers the questions that host code asks of `triton.runtime.driver.active`.
+
+    `target` is the backend, the architecture and the warp size, as in `("cuda", 90, 32)`.
+    """
 
     def __init__(self, target: tuple[str, int | str, int], vendor: Vendor) -> None:
         self._target, self._device_type = GPUTarget(*target), vendor.device_type
@@ -42,6 +45,7 @@ class Driver:
         return getattr(torch, self._device_type.replace("cpu", "cuda"))
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
+        """Return a `do_bench` that runs nothing, and gives the same time for every config."""
         return lambda *args, **kwargs: [1.0] * 3
 
 

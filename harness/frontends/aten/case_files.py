@@ -37,6 +37,8 @@ def _traced_case(traced: Mapping[str, Any]) -> Case | None:
     """
     tensors = tensors_among(traced["named"])
     for name, tensor in tensors:
+        # An index tensor has its largest value as "max". `STRUCTURED` matches the names of offsets,
+        # lengths and the like.
         if "max" in tensor and tensor["shape"] and not STRUCTURED.search(name):
             sizes = (n for _, other in tensors if other is not tensor for n in other["shape"])
             tensor["max"] = min((n - 1 for n in sizes if n > tensor["max"]), default=tensor["max"])
@@ -58,6 +60,7 @@ def row_of(traced: Mapping[str, Any]) -> dict[str, str] | None:
         return None
     strides = "/".join(cells.joined(tensor["strides"]) for _, tensor in tensors)
     if is_backward:
+        # The row has the forward op's name and arguments, and says which of those require grad.
         names = list(dict.fromkeys(name for name, tensor in tensors if tensor["requires_grad"]))
         case, strides = case.with_args(**{BACKWARD_OF: case.op, DIFFERENTIATE: names}), ""
     return {

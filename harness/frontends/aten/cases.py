@@ -47,6 +47,8 @@ class _ConfirmedInputs(AtenInputs):
         self._reference, self._validity_by_id = reference, dict[str, bool]()
         self.is_sampler = self.family == Family.RANDOM
         self.has_distribution = self.is_sampler and has_known_distribution(schemas.base_name(name))
+        # Each example is paired with its size groups: the dims and arguments that must change size
+        # together.
         sized = [infer_sizes(self._with_plain_values(case), reference.works) for case in examples]
         # The first example whose sizes can change goes to the front, and gets most of the cases.
         main_index = next((i for i, (_, groups) in enumerate(sized) if groups), 0)
@@ -54,6 +56,7 @@ class _ConfirmedInputs(AtenInputs):
         self.aten_signatures = [self._signature_of(example, groups) for example, groups in sized]
         self.signatures = self.aten_signatures
         is_pointwise = self.family in (Family.POINTWISE, Family.OTHER)
+        # A backward op's case names its forward op in the argument `BACKWARD_OF`.
         self.may_broadcast = is_pointwise and not sized[0][0].arg(BACKWARD_OF)
 
     def _with_plain_values(self, example: Case) -> Case:
@@ -130,6 +133,7 @@ def cases_from(name: str, examples: Sequence[Case], reference: Reference) -> Cas
     """Return the catalogue's entry for an overload with these examples."""
     inputs = _ConfirmedInputs(name, examples, reference)
     main = inputs.aten_signatures[0]
+    # Of these starting cases, `multi_tile` spans several tiles and `odd_sized` fills none.
     bases = BaseCases(inputs, main)
     candidates = list(generate(inputs))  # each case, with whether `--profile quick` runs it
     generator = schemas.parameters(schemas.overload(name)).get("generator")
@@ -149,6 +153,8 @@ def cases_from(name: str, examples: Sequence[Case], reference: Reference) -> Cas
 
     if inputs.has_distribution:
         fixed |= dict.fromkeys(timed_cases(_SAMPLER_ELEMENTS)[-1:], False)
+    # The fields are the fixed cases, those to enlarge at random, those to time on a GPU, and those
+    # to time in the interpreter.
     return Cases(
         fixed or {examples[0]: True},
         list(_resizable(inputs, [d for d in _DRAWN_DTYPES if d in dtypes] or [examples[0].dtype])),
@@ -160,7 +166,7 @@ def cases_from(name: str, examples: Sequence[Case], reference: Reference) -> Cas
 def _resizable(inputs: _ConfirmedInputs, dtypes: Sequence[str]) -> Iterator[Resizable]:
     """Yield each example at small distinct sizes that aten accepts. Random cases enlarge them.
 
-    Only the sizes that may take any value (`step == 1`) are enlarged.
+    Only the groups whose sizes are all equal, and may take any value (`step == 1`), are enlarged.
     """
     for signature, dtype in itertools.product(inputs.aten_signatures, dtypes):
         free = [group for group in signature.groups if group.step == 1]

@@ -30,6 +30,7 @@ def choose_examples(
         variants = (
             case.replace(dtype=dtype, values=values)
             for dtype in dict.fromkeys(("float32", case.dtype, "int64"))
+            # An op that takes probabilities may accept only the second input distribution.
             for values in ("normal", "unit")
         )
         accepted += itertools.islice(filter(works, variants), 1)
@@ -67,6 +68,7 @@ def _borrowed(name: str, example: Case) -> Iterator[Case]:
     The arguments are matched by name, and again by position. A required one that the example lacks
     is made up. A made-up tensor is tried with the example's shape, and with no dims.
     """
+    # A backward op's example holds the arguments of its forward op, which need no matching.
     if example.arg(BACKWARD_OF):
         yield example.replace(op=name)
         return
@@ -125,6 +127,7 @@ def _simplest_first(case: Case) -> tuple[Any, ...]:
     return (
         _is_empty(case),
         has_number_for_tensor,
+        # A tensor of plain numbers, as opposed to indices or a mask, has a fixed dtype.
         any(tensor.is_data and tensor.dtype != CASE_DTYPE for tensor in operands(case).values()),
         not all(shapes),  # a tensor has no dims
         any(1 in shape for shape in shapes),

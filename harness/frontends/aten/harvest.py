@@ -33,6 +33,7 @@ def features(case: Case) -> set[Any]:
     """Return the facts that tell calls of an overload apart, such as each tensor's rank."""
     facts: set[Any] = {("forward", case.arg(BACKWARD_OF))}
     for name, _, value in leaves_of(case):
+        # A case holds a tensor as text, such as `T[4,5]`.
         if tensor := parse_operand(value):
             facts.add((name, tensor.dtype, len(tensor.shape)))
         else:
@@ -63,7 +64,12 @@ class _Recorder(QuietMode):
         return func(*args, **(kwargs or {}))
 
     def _keep_example(self, op: Any, named_args: dict[str, Any]) -> None:
-        """Keep the call as an example of its op, linking a backward op to its forward call."""
+        """Keep the call as an example of its op, linking a backward op to its forward call.
+
+        A backward op's example has the forward call's arguments, the forward op's name as
+        `BACKWARD_OF`, and the inputs that require grad as `DIFFERENTIATE`. It is dropped if that
+        call was not seen.
+        """
         name, node = schemas.name_of(op), torch._C._current_autograd_node()
         examples, case = self.examples[name], None
         requiring_grad = [

@@ -52,6 +52,7 @@ class AtenOp(Spec):
         return self.op(*args, **kwargs)
 
     def for_compiler(self) -> Callable[..., Any]:
+        """Return the reference as `torch.compile` is to trace it."""
         return self.op
 
     def adapt(self, implementation: Any) -> Callable[..., Any]:
@@ -75,7 +76,12 @@ class AtenOp(Spec):
         return (schemas.out_names(self.op) or schemas.written_names(self.op)[:1]) if writes else []
 
     def _reference(self, prepared: PreparedCase, tensors: list[torch.Tensor]) -> Results:
-        """Return the results of the functional sibling on the CPU, whose roundings are known."""
+        """Return the results of the functional sibling on the CPU, whose roundings are known.
+
+        The op itself is run if it is functional, draws random numbers or creates a tensor.
+        `prepared` is the case with its call built, and `tensors` are the values of that call's
+        tensor arguments.
+        """
         args, kwargs = prepared.call.bind(tensors, None, CPU)
         functional, named_args = schemas.functional(self.op), schemas.by_name(self.op, args, kwargs)
         if functional is self.op or self.family in (Family.RANDOM, Family.CREATION):
@@ -132,6 +138,7 @@ class AtenOp(Spec):
             lambda: parts,
             tolerance,
             prepared.device_results,
+            # `keep` says whether to keep the bounds, for other implementations to share.
             prepared.keep,
             dict(prepared.gradient_names),
             grad_outputs=prepared.grad_outputs,

@@ -43,6 +43,7 @@ class LastDimInputs(RowInputs):
         return choices_of(self._arguments)
 
     def argument(self, case: Case, choice: Choice) -> Any:
+        """Return the value to pass for an argument, of which the case holds only a label."""
         return value_for_label(case.arg(choice.name), self._arguments[choice.name])
 
     def is_valid(self, case: Case) -> bool:
@@ -57,6 +58,7 @@ class LastDimInputs(RowInputs):
         # lost in the rounding error of so long a sum, so a kernel could drop it unnoticed.
         if "spike" in self.distributions:
             yield from (self.case((1, n)).replace(values="spike") for n in (131072, 2**20 + 1))
+        # `choices` takes the tensors' rank, and `case` takes a shape, a dim and a dtype.
         for labels in itertools.product(*(choice.labels for choice in self.choices(2))):
             named = dict(zip(self._arguments, labels, strict=True))
             yield from (self.case((5, 37), -1, dtype).with_args(**named) for dtype in self.dtypes)

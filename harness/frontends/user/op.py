@@ -159,6 +159,7 @@ class Op(Spec):
         row_shapes = [shape for shape in self._tensors.values() if shape in list(TENSOR_SHAPES)]
         if row_shapes and len(row_shapes) < len(self._tensors):
             raise HarnessError(f"`{row_shapes[0]}` does not go with named sizes; name them all")
+        # With `strict_refusals`, an implementation must raise wherever the reference does.
         self._has_last_dim_shapes = self.strict_refusals = bool(row_shapes)
         if self._tensors and not row_shapes:
             named_signature(self.name, self._tensors, self._arguments)  # to report mistakes now
@@ -166,6 +167,7 @@ class Op(Spec):
     # The reference, and implementations.
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the reference. On CPU or meta tensors, "cuda" in its code means their device."""
         tensors = tensors_in((args, kwargs))
         device = tensors[0].device.type if tensors else "cpu"
         on_the_host = OnTheHost(device) if device in ("cpu", "meta") else contextlib.nullcontext()
@@ -173,6 +175,7 @@ class Op(Spec):
             return self._reference(*args, **kwargs)
 
     def for_compiler(self) -> Callable[..., Any]:
+        """Return the reference without the harness's wrappers, for `torch.compile` to trace."""
         return self._reference
 
     def adapt(self, implementation: Any) -> Callable[..., Any]:
@@ -303,6 +306,8 @@ class Op(Spec):
     def shown_dtypes(self, case: Case) -> Sequence[str]:
         """Return the dtypes that the user has named, in the example's tensors or in `dtypes=`."""
         leaves = self._examples[case.example].leaves if self._examples else []
+        # `stored_at` is a tensor's index among the example's leaves. A tensor with no `dtype` of
+        # its own takes the case's.
         of_example = (
             str(leaves[tensor.stored_at].dtype).removeprefix("torch.")
             for tensor in self.inputs.signature(case).tensors
@@ -349,6 +354,7 @@ class Op(Spec):
 
         # Autograd cannot run after a fork, so only the forward pass is tried in a child first.
         with self._origin.naming_the_spec(), scratch_home():
+            # The 1 is the limit on crashes of the reference.
             if (index := isolated(first_accepted, self.reference, 1, self._limits)) is None:
                 return False
             try:

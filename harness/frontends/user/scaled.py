@@ -37,6 +37,7 @@ class ScaledOracle(ShadowOracle):
         result = self._prepared.spec.reference(*args, **kwargs)
         args, kwargs = self._prepared.call.bind(float64_inputs)  # as they were before the call
         term_size = finite(torch.as_tensor(self._size_of_terms(result, *args, **kwargs))).abs()
+        # The factor is 8, and eps is that of the dtype in which a kernel should accumulate.
         extra_error = FIXED_ROUNDINGS * accumulator(values[0].dtype).eps * term_size
         extra_errors = {
             name: extra_error.expand(x.shape)
@@ -45,6 +46,7 @@ class ScaledOracle(ShadowOracle):
             if is_expandable_to(extra_error.shape, x.shape)
         }
         for piece in super().pieces():
+            # 2.0 poses as a failing error ratio, which makes the piece run further shadows.
             while piece.refine(2.0):  # the widened piece cannot add shadows later, so add all now
                 pass
             widened = {

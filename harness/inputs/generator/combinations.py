@@ -17,6 +17,8 @@ def argument_combinations(choices: Sequence[Choice]) -> list[dict[str, Any]]:
 
     If there are more, they are picked so that each value of one argument meets each value of
     another, as far as 32 allow. Taking every n-th would leave the last arguments constant.
+
+    A value is given as its label, which is the form in which a case holds it.
     """
     counts = [len(choice.labels) for choice in choices]
     if math.prod(counts) <= _MAX_COMBINATIONS:

@@ -35,11 +35,14 @@ def gradient_cases(inputs: OpInputs) -> Mapping[Case, bool]:
     The caller must still drop the cases in which the reference has no gradient.
     """
     flagged = list(inputs.listed_gradient_cases().items())
+    # `gets_many_cases` is false where there are too many ops to try each thoroughly, as in aten.
     for signature in inputs.signatures if inputs.gets_many_cases else inputs.signatures[:1]:
         bases = BaseCases(inputs, signature)
         if inputs.gets_many_cases:
             flagged += _like_the_forward_cases(bases)
         flagged += _strided_gradients(bases)
+    # If the reference has Python loops, the cases shrink so that it stays quick. A few cases with
+    # long loops are then added.
     flagged = [(inputs.with_short_loops(case), is_quick) for case, is_quick in flagged]
     long_loops = BaseCases(inputs, inputs.signatures[0]).with_long_loops(LONG_LOOP_OPS)
     return without_duplicates([*flagged, *((case, False) for case in long_loops)])
@@ -58,8 +61,10 @@ def _like_the_forward_cases(bases: BaseCases) -> CasesWithQuickFlag:
     yield from ((case, True) for case in bases.with_each_choice(small))
     for size in signature.sizes:
         values: tuple[int, ...] = (0, 1, 5) if size in signature.batch_sizes else (0, 1, 257, 1025)
+        # A size that allows only a few values takes each. One that may be broadcast takes 2.
         for value in size.few_values or ((2,) if size.broadcasts_to else values):
             yield bases.with_one_size(size, value), False
+        # Such a size counts as a batch, but may be the T of `[B, T, H, D]`.
         if size in signature.sequence_sizes:
             yield bases.with_one_size(size, 131), True
         if size in signature.tiled_sizes and not size.few_values:
@@ -79,6 +84,7 @@ def _like_the_forward_cases(bases: BaseCases) -> CasesWithQuickFlag:
 def _strided_gradients(bases: BaseCases) -> CasesWithQuickFlag:
     """Yield a `grad_output` in each layout that autograd makes, and then strided inputs."""
     input_count = len(bases.signature.tensors)
+    # The layout after those of the inputs is that of `grad_output`.
     for layout in ("transposed", "stepped", "expanded"):
         yield bases.plain.with_layout(input_count, layout), layout == "transposed"
     yield bases.plain.replace(layouts=["transposed"] * input_count), False

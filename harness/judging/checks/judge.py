@@ -69,6 +69,7 @@ def _judge_with_hints(under_test: FunctionUnderTest, case: Case) -> Outcome:
     """
     with Hints() as hints, CompilerLog() as compiler_log:
         outcome = _judge_once(under_test, case)
+    # A pass is flagged if Triton's front end could not be asked whether some launch compiles.
     if compiler_log.missed_a_launch and outcome.status == Status.PASS and not outcome.flags:
         return dataclasses.replace(outcome, flags=(Flag.NOT_COMPILED,))
     if not (outcome.has_failed and hints.false_hint):
@@ -136,6 +137,7 @@ def _judge_prepared(under_test: FunctionUnderTest, prepared: PreparedCase) -> Ou
 def too_large(under_test: FunctionUnderTest, case: Case) -> str:
     """Return why the case does not fit in the device's free memory, or "" if it fits."""
     inputs = under_test.spec.inputs
+    # The span is the size of the largest input, or of its storage if that is larger.
     if (span := inputs.span(case)) < HUGE // 16:  # in elements; so small a case always fits
         return ""
     under_test.adapter.release_memory()
@@ -163,6 +165,7 @@ def _judge_refusal(under_test: FunctionUnderTest, prepared: PreparedCase) -> Out
     # Without a seed, what a sampler raises would depend on the cases before it.
     under_test.adapter.default_generator().manual_seed(case.seed)
     try:
+        # `NAN` is the poison that fills the memory around the tensors.
         result, _ = GuardedCaller(under_test, prepared).run(NAN, prepared.values)
     except ImplementationError as raised:
         if isinstance(raised.error, contract.raises):

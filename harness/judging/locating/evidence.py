@@ -57,6 +57,7 @@ class TraceEvidence:
         wrong: The addresses of the result's wrong elements, the worst first.
 
     Attributes:
+        accesses: Each load, store and atomic, by its operation. `stores` has the atomics too.
         lanes: For each operation that the worst element was computed from, a mask of the lanes
             that went into it. The latest operation comes first.
         traces_one_element: False if no kernel stored that element. `lanes` then covers all that

@@ -35,6 +35,7 @@ def _why_missed(
     if missed.size > 1:
         elements += f" and {missed.size - 1:,} more"
     if masked := next((x for x in loads if (~x.active & (x.addresses == missed[0])).any()), None):
+        # These are the lines of the mask, and of its comparisons that are false in those lanes.
         for line in masked.mask_lines(masked.addresses == missed[0], False):
             yield BlamedLine(line, f"this mask leaves out {elements}")
     else:
@@ -55,12 +56,15 @@ def _why_dropped(evidence: TraceEvidence, missed: np.ndarray) -> BlamedLines:
     selects = [x for x in reversed(evidence.lanes) if x.name == "select"]
     for select in selects[:_MAX_SELECTS]:
         mask, if_true, if_false = select.inputs[:3]
+        # Each triple is a condition, its value in the lanes that discard, and the operand
+        # discarded.
         parts = [(part, False, if_true) for part in _conditions(mask)]
         for part, truth, value in [*parts, (mask, True, if_false)]:
             if part.data.shape != value.data.shape:
                 continue
             if not (dropped := evidence.lanes[select] & (part.data.astype(bool) == truth)).any():
                 continue
+            # Follow only the discarded lanes back to their loads. `missed[:0]` adds no addresses.
             behind = lanes_behind(evidence.trace, evidence.accesses, missed[:0], {value: dropped})
             for load in (x for x in evidence.loads if x.operation in behind):
                 lanes = behind[load.operation] & load.active & np.isin(load.addresses, missed)
@@ -74,6 +78,7 @@ def _why_dropped(evidence: TraceEvidence, missed: np.ndarray) -> BlamedLines:
 def _is_ignored_by_the_reference(rerun: Rerun, missed: np.ndarray) -> bool:
     """Return whether the reference gives the same result if the inputs at `missed` are changed."""
     prepared = rerun.prepared
+    # `caller.tensors` are the inputs that the kernels were given, so the trace has their addresses.
     for index, tensor in enumerate(rerun.caller.tensors):
         if (is_missed := torch.as_tensor(np.isin(addresses_of(tensor), missed))).any():
             with contextlib.suppress(Exception):

@@ -46,7 +46,12 @@ class Variables:
         }
 
     def _is_never_read(self, statement: Statement, name: str) -> bool:
-        """Return whether the value that a statement computes for a variable is never read."""
+        """Return whether the value that a statement computes for a variable is never read.
+
+        A statement's `parent` is the `if` or loop around it, and `loop` is the innermost loop
+        around it. A read anywhere in the outermost loop counts, since it may come in a later
+        iteration.
+        """
         if not self._uses[name]:
             return statement is self.assignments[name][-1]
         if not statement.reads - {"tl", "float"}:  # a default, which a branch may replace

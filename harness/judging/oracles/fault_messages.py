@@ -52,6 +52,7 @@ def describe_fault(
         tensor.reshape(-1)[worst].item()
         for tensor in (bools_as_bytes(actual), expected.values, expected.allowed)
     )
+    # `piece` is the slice of the whole result that `expected` covers.
     start = [part.start or 0 for part in expected.piece] + [0] * wrong.dim()
     sizes = actual.shape
     index = [worst // math.prod(sizes[d + 1 :]) % n + start[d] for d, n in enumerate(sizes)]
@@ -67,7 +68,7 @@ def describe_fault(
     wanted = _format_number(right)
     if expected.first_of_ties:
         wanted += ", the first of equal values"
-    elif expected.table is not None:
+    elif expected.table is not None:  # the result holds indices into `table`, as argmax's does
         wanted += ", or an equal value's index"
     elif math.isfinite(right) and allowed > 1e-30:
         wanted += f" +- {allowed:.2g}"
@@ -78,7 +79,11 @@ def describe_fault(
 
 
 def _without_values(value: float, right: float, allowed: float) -> str:
-    """Describe a wrong finite element by its relative error alone."""
+    """Describe a wrong finite element by its relative error alone.
+
+    `right` is the expected value, and `allowed` is its bound. An integer, or an element that should
+    be 0 or not finite, is only called "another value".
+    """
     if not isinstance(value, float) or not math.isfinite(right) or not right:
         return "another value"
     of_bound = f", or {abs(value - right) / allowed:.3g} times the bound," if allowed else ""

@@ -83,6 +83,8 @@ class Noise:
         power = (patterns & _scalar(_EXPONENT_MASK)).view(torch.float64)
         power = power.clamp_(smallest, sys.float_info.max).mul_(values.sign())
         if dtype.itemsize == 2:  # values that differ by less than an ulp may round alike, or not
+            # The error is the sum of two hashes: one of 29 more bits than `dtype` keeps, and one of
+            # only its own.
             errors = self._hash(patterns, bits + 29).add_(self._hash(patterns, bits))
             errors.mul_(_scalar(math.sqrt(0.5)))
         else:

@@ -90,6 +90,7 @@ def graph_figures(
     if timed.synchronises:
         return {"graph_note": "the call waits for the device, so it cannot be captured"}
     host_us = max(figures["host_us"], figures.get("aten_host_us", 0))
+    # So many calls move four times the cache's size, so that none finds its input there.
     for_cold_cache = math.ceil(4 * gpu.cache_bytes() / max(figures["bytes_moved"], 1))
     calls = max(
         _CALLS_PER_GRAPH.start,

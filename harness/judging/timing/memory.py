@@ -15,7 +15,7 @@ def extra_bytes(gpu: Gpu, call: Callable[[], object]) -> int | None:
     The bytes are those requested, since what the allocator rounds them up to depends on its cache.
     Return None if the allocator keeps no such count.
     """
-    if not hasattr(gpu.module, "memory_stats"):
+    if not hasattr(gpu.module, "memory_stats"):  # `module` is `torch.cuda`, or a vendor's like it
         return None
     was_collecting = gc.isenabled()
     gc.disable()  # freeing earlier garbage during the call would hide a part of its peak

@@ -72,6 +72,8 @@ def _calibrate(timed: TimedFunction, clock: Clock) -> None:
     timed.batch_size = timed.input_sets + 1
     timed.batch()
     timed.batch_size = 2
+    # The second argument is the time that the host is expected to need to queue the batch. The
+    # clock stalls the stream to allow for it.
     sample = clock.time(timed.batch, 0)
     host_s = sample.host_s
     if sample.device_s > 20 * max(host_s, _BATCH_S):  # so slow that the host cannot matter

@@ -129,6 +129,8 @@ class Checker:
         # `[tool.harness.supports]` describes the user's code, and not the built-in kernels.
         configured = _BUILT_IN_SUPPORTS if implementation.is_default else plan.settings.supports
         self.supports = parse_supports(declared, plan.all_specs, configured)
+        # The lock lets only one huge case run at a time, or gives one case the GPU to itself. The
+        # log has the cases that each worker has run.
         self._memory, self.log = MemoryLock(), CallLog()
         self._spent_s: dict[str, float] = collections.defaultdict(float)
         self._started: set[Worker] = set()
@@ -165,7 +167,8 @@ class Checker:
     def inside_declarations(self, cases: Sequence[Case]) -> list[Case]:
         """Return the cases, each moved to the nearest input that the implementation declares.
 
-        A few stay outside, to see how they are refused. The user's own cases stay as given.
+        A few stay outside, to see how they are refused. The user's own cases stay as given, and so
+        do those that a bisection runs again.
         """
         plan = self._plan
         if plan.settings.cases or plan.settings.shape:
@@ -195,7 +198,7 @@ class Checker:
             return None
         if needs_gpu_features(case):
             return skipped(Obstacle.NO_GPU, "needs a GPU: streams, devices and CUDA graphs")
-        # A program has already made its calls on this machine, whatever their size.
+        # The user's traced program has already made its calls on this machine, whatever their size.
         elements = inputs.elements(case)
         if elements > INTERPRETER_ELEMENTS and not self._plan.is_capturing:
             reason = "needs a GPU: over 2^21 elements"
@@ -348,6 +351,7 @@ class Checker:
         if spec.shown_dtypes(case) is None:  # aten's and the built-in ops must take every case
             return False
         if is_grid_over_heads(spec, case, refusal, self._vendor.limits):
+            # The grid was too long in a call with heads, which real models seldom make so large.
             # Treat it like the function's own `assert`, which moves the sizes to the example's.
             refusal = refusal.replace(deliberate=True)
         nearest = nearest_declared_case(spec, support, case, refusal, plan.settings.dtype)

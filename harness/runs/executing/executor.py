@@ -37,6 +37,7 @@ class Executor(contextlib.ExitStack):
         compiles: The job only compiles, and needs no device.
 
     Attributes:
+        jobs: How many workers a checker has by default, as `--jobs` sets it.
         configurations: How many configs each autotuner tries; 0 means all.
         one_config_ops: The ops whose autotuners use their first config, unless a case names one.
         notes: Remarks for the run's header, which may repeat.
@@ -106,7 +107,11 @@ class Executor(contextlib.ExitStack):
         return self._site.notes
 
     def checker(self, name: str, jobs: int = 0, **options: Any) -> Checker:
-        """Return the implementation's checker, and start its workers if they are not running."""
+        """Return the implementation's checker, and start its workers if they are not running.
+
+        `jobs` is their number, if not the default, and `options` are fields of their `Setup`.
+        Raise HarnessError if the implementation has none of the chosen ops.
+        """
         if name in self._running:
             return self._running[name]
         plan = self._plan

@@ -107,6 +107,7 @@ def _have_one_cause(inputs: OpInputs, kept: Finding, new: Finding) -> bool:
     if not (kept.where and new.where):
         # Code that is wrong on ordinary values also puts NaN in the wrong places.
         is_symptom = (kept.kind, new.kind) == (Kind.WRONG_VALUE, Kind.NON_FINITE)
+        # `where_note` says why no line was found.
         is_same_place = (kept.where, kept.where_note) == (new.where, new.where_note)
         is_explained = kept.ordinary_input and explains(inputs, kept_case, new_case)
         return is_symptom and is_same_place and is_explained
@@ -128,6 +129,7 @@ def _merged(inputs: OpInputs, kept: Finding, new: Finding, shared_cases: int) ->
     """Return `kept` with the cases of `new`, and with any other tensor whose strides matter.
 
     `shared_cases` is the number of cases that both have, since a case may have several faults.
+    `suggests` is the text on what the failures have in common, and `also` lists the other kinds.
     """
     others = [text for text in _strided_tensors(inputs, new) if text not in kept.suggests]
     suggests = kept.suggests

@@ -88,6 +88,7 @@ def last_failures(settings: Settings, impl: str) -> LastFailures:
                 and record.status in JUDGED
             ):
                 newest_status.setdefault(record.to_case(), record.status)
+        # A run is a full check if it finished, and the user did not choose its cases.
         if run.complete and not run.has_users_cases:
             break
     failing = [case for case, status in newest_status.items() if status == Status.FAULT]

@@ -63,6 +63,7 @@ class Growth:
     def __init__(self, ordinary: Measurement, enlarged: Mapping[str, Measurement]) -> None:
         self._ordinary, self._enlarged = ordinary, enlarged
         self.tensors = []
+        # A key says where a tensor or a grid comes from, and so finds it in the other calls.
         for key, (shape, itemsize, holds_indices) in ordinary.footprint.tensors.items():
             shapes = {n: p.footprint.tensors.get(key, (shape,))[0] for n, p in enlarged.items()}
             self.tensors.append(GrowingTensor(self._fit(shape, shapes), itemsize, holds_indices))

@@ -26,6 +26,7 @@ def most_varied_first(inputs: OpInputs, cases: Sequence[Case]) -> list[Case]:
     # A case's rank is how many earlier cases have had its rarest feature.
     seen, ranks = collections.Counter[object](), {}
     for case in (case for case in cases if inputs.elements(case)):
+        # Sizes count as alike within a factor of about 8.
         sizes = (
             (name, size.bit_length() // 3)
             for name, size in inputs.signature(case).extents(case).items()

@@ -98,6 +98,7 @@ class Machine:
                 role_costs[role] * _unexplained_share(levels, level)
                 for role, levels in implied.items()
             )
+            # Of two levels that explain the times equally well, the nearer one costs less.
             return of_machine + move / 10 + of_roles
 
         candidates = [self.level]

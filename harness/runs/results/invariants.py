@@ -40,7 +40,8 @@ def _verdict(records: Sequence[Record]) -> tuple[bool | None, str]:
     """Return whether an invariant holds (None if it was not checked), and the grounds.
 
     It does not hold if any record fails, or has an overflow even where that is excused. A pass
-    proves nothing if no offset of the case was seen to reach 2^31 (`BELOW_THE_LIMIT`).
+    proves nothing if no offset of the case was seen to reach 2^31 (`BELOW_THE_LIMIT`). An invariant
+    that nothing has broken still counts as unchecked if any of its cases needed a GPU.
     """
     for record in records:
         overflows = [fault for fault in record.faults if fault.kind is Kind.OFFSET_OVERFLOW]

@@ -22,6 +22,8 @@ def time_changing(
     """Return the timings on changing shapes, by implementation and by the first case of each op.
 
     `ops` lists the ops that each implementation has. Each timing holds fields of a `Record`.
+    Nothing is timed without a GPU, if the user chose the cases, or in a step of a bisection. Aten's
+    operators are left out, and so is an implementation with no source file.
     """
     plan = job.plan
     if not job.executor.on_gpu or plan.settings.has_users_cases or plan.only_reruns:

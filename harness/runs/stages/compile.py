@@ -36,6 +36,7 @@ def _builder(job: Job) -> Builder:
     """Return the function that compiles a launch for the job's vendor."""
     vendor = job.executor.vendor
     if vendor.target[0] == "npu":  # Ascend's compiler runs in a process of its own
+        # True runs the script with the Python of Huawei's venv.
         compiler = Compiler("ascend_stages.py", True)
         job.executor.enter_context(contextlib.closing(compiler))
         return lambda worker, launch: compiler.build(launch)
@@ -54,6 +55,7 @@ def compile_all(architectures: Sequence[str], job: Job, progress: Progress) -> N
     build = _builder(job)
     for impl in plan.implementations:
         for architecture in architectures:
+            # These workers record each launch for this architecture, and do not run it.
             checker = job.executor.checker(impl.name, record_for=architecture)
             job.record_absent_ops(checker, Measure.COMPILE)
             ops = job.provided_ops(checker)
@@ -97,6 +99,7 @@ def _compile(
         store_outcome(case, checker.apply_policy(case, outcome), kernel=str(launch), **fields)
 
     def launches_of(worker: Worker, case: Case) -> Any:
+        """Return the case's launches, and an outcome if there is one to store for the case."""
         try:
             return worker.ask(RecordLaunches(checker.name, case), job.plan.settings.timeout)
         except WorkerLostError as lost:
@@ -136,6 +139,7 @@ def _compile(
         outcome = failed(Kind.COMPILE_ERROR, built.error) if built.error else Outcome(Status.PASS)
         if built.unasked:  # why the launch did not get as far as the compiler
             outcome = skipped(Obstacle.HARNESS, built.unasked)
+        # `figures` says what the kernel uses, such as registers and shared memory.
         for case in first_cases[launch].values():
             store_launch_outcome(case, outcome, launch, max_programs[launch], **built.figures)
         step()

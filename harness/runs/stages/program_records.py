@@ -1,7 +1,7 @@
 """What the run of a program keeps of its calls: a record of each, and the files to replay it.
 
 A call's *signature* is its op, shapes, strides, dtypes and options. The *index* lists the calls
-that are kept, with an `Entry` for each.
+that are kept, with an `Entry` for each. The program is the user's script or command.
 """
 
 import dataclasses
@@ -23,7 +23,8 @@ def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[JudgedCa
     """Record and index the calls that are wrong or are worth replaying, and delete the others.
 
     An aten call that the harness cannot judge gets no record. It is counted in the summary, but
-    does not make the verdict inconclusive, because the user could do nothing about it.
+    does not make the verdict inconclusive, because the user could do nothing about it. Calls with
+    the same case share one record, which has their worst verdict.
     """
     # The first calls of each op and signature are kept, and so are those with unusual values.
     wanted = [v for v in verdicts if v.outcome.faults or v.call.priority <= Priority.UNUSUAL_VALUES]
@@ -31,6 +32,7 @@ def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[JudgedCa
     entries: dict[str, captured.Entry] = {}
     for entry in _entries(list(judged), logged):
         if same := entries.get(entry.key):  # as when two processes make the same call
+            # This is how often one step of the program makes the call, or None if it is not timed.
             a_step = (same.calls_a_step or 0) + (entry.calls_a_step or 0)
             entry = captured.Entry(entry.op, entry.key, same.calls + entry.calls, a_step or None)
         entries[entry.key] = entry
@@ -45,6 +47,7 @@ def keep_calls(job: Job, impl: str, logged: Capture, verdicts: Sequence[JudgedCa
         # A gradient case, or a call that was shrunk for its replay, stands for no real calls.
         is_as_made = case in job.plan.call_counts and call.key in entries
         count = entries[call.key].calls if is_as_made else None
+        # The quick way of judging overstates the error ratio, so a pass keeps none.
         if is_judged_quickly(call) and outcome.status == Status.PASS:
             outcome = dataclasses.replace(outcome, error_ratio=None, aten_error_ratio=None)
         job.journal.record(Measure.ACCURACY, impl, case, outcome, count=count)

@@ -67,6 +67,7 @@ def checks_for(
         on_aten: Returns the value of an expression after the script's call of aten.
     """
     results, variables = _result_expressions(prepared), map(variable_of, prepared.call.tensors)
+    # A result with no dtype is a Python number.
     tensors = [text for name, text in results.items() if prepared.result_types[name].dtype]
     shapes = [Check(f"{text}.shape", (_EQUAL,)) for text in tensors]
     if kind == Kind.WRONG_SHAPE:
@@ -101,6 +102,8 @@ def _result_expressions(prepared: PreparedCase) -> dict[str, str]:
 def _memory_checks(kind: Kind, prepared: PreparedCase, results: dict[str, str]) -> Iterator[Check]:
     """Yield checks that a result shares an input's memory if, and only if, aten's does."""
     effects, args = prepared.contract.effects, prepared.call.tensors
+    # `aliases` maps each result that may share an input's memory to that input's index, and `views`
+    # has those that must share it.
     pairs = list(effects.views.items())
     if kind == Kind.OUTPUT_REUSED:
         new_tensors = [
@@ -131,11 +134,13 @@ def _value_checks(
     """Yield the checks of result values that a repro script could make, with tolerances.
 
     A result is left out if the harness compares it in slices, or if it holds indices of which
-    several would be right. Elements for which any value is right are left out too. A result's
-    leeway is the further error that the harness accepts from an algorithm that rounds differently.
+    several would be right. Elements for which any value is right are left out too, and then only
+    the first few others are compared, since the script must list their indices. A result's leeway
+    is the further error that the harness accepts from an algorithm that rounds differently.
     """
     if not isinstance(oracle := under_test.oracle(prepared), ValueOracle):
         return
+    # Each is a result's name and what it must hold. A `piece` in it means that it covers a slice.
     bounds = list(oracle.final())
     leeways = oracle.leeways() if bounds else {}
     for name, expected in bounds:
@@ -263,7 +268,11 @@ def _rounded_up(number: float) -> float:
 
 
 def _sampler_checks(kind: Kind, prepared: PreparedCase, result: str) -> Iterator[Check]:
-    """Yield tests of the pooled draws, which a correct sampler fails about once in a million."""
+    """Yield tests of the pooled draws, which a correct sampler fails about once in a million.
+
+    For `REPEATS`, the one test counts equal draws. Otherwise the draws' range is tested where it is
+    known, and then their distribution against aten's.
+    """
     draws = f"{result}.cpu().double().flatten()"
 
     calls = min(max(_DRAWS // max(prepared.elements, 1), _MIN_CALLS), _MAX_CALLS)

@@ -72,6 +72,7 @@ class SharedBuffer:
         if tensor.is_complex():
             tensor_at(self.memory, location).copy_(tensor)
         else:
+            # Copying as integers keeps every bit, such as a NaN's payload.
             bits_of(tensor_at(self.memory, location)).copy_(bits_of(tensor.detach().resolve_neg()))
         return location
 

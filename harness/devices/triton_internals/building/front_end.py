@@ -70,6 +70,7 @@ def compiler_input_for(launch: dict[str, Any]) -> ASTSource:
     for index, (name, arg_type) in enumerate(signature.items()):
         if arg_type.endswith(")"):  # the source of a tuple
             signature[name] = _move_constants_out(eval(arg_type, scope), (index,), constants)
+    # `divisible` names the arguments that Triton would specialise as multiples of 16.
     attrs = {(kernel.arg_names.index(n),): [["tt.divisibility", 16]] for n in launch["divisible"]}
     return ASTSource(kernel, signature, constants, attrs)
 
@@ -163,6 +164,7 @@ class _AcceptedHelpers:
             if generator.is_kernel or not hasattr(prototype, "serialize"):  # before Triton 3.3
                 return define(generator, node)
             key = f"{generator.function_name}{[str(arg_type) for arg_type in prototype.arg_types]}"
+            # `generator.fn` is set for a nested `def`, which Triton must see in order to refuse.
             if key not in self._accepted or generator.fn:
                 define(generator, node)
                 self._new[key] = generator.ret_type, prototype.ret_types

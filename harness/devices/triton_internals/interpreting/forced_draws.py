@@ -11,6 +11,7 @@ class ForcedDraws(Scoped):
     """How many more calls of the random generator are to give extreme bits, such as all zeros.
 
     Only the first few are forced, because a correct sampler may draw again until it gets no zero.
+    Inside a `with` block on an instance, that instance is `current`.
     """
 
     current: ClassVar["ForcedDraws"]

@@ -73,7 +73,7 @@ class Operation:
     name: str
     line: Line
     launch: TracedLaunch
-    program: tuple[int, ...]
+    program: tuple[int, ...]  # its `tl.program_id` on each axis
     inputs: list[Any]  # a `Value` for each tensor, and others as they are
     repeat: Callable[[], Any]  # does it again, on the same operands
     outputs: list["Value"] = field(default_factory=list)
@@ -132,7 +132,7 @@ class KernelTrace(Scoped):
         self.operations: list[Operation] = []
         self.launches: list[TracedLaunch] = []
         self.functions: dict[Callable[..., Any], None] = {}  # the user's kernels and helpers
-        self.is_cut_short = False
+        self.is_cut_short = False  # whether TooLongError has ended the recording
         self._values: dict[int, tuple[Any, Value]] = {}  # by id, with the handle to keep it alive
         self._deadline = deadline
         self._is_inside_an_operation = False

@@ -18,7 +18,7 @@ def convert_compiled_kernels() -> None:
     """Make each compiled kernel an interpreted one. Call this once the interpreter is patched."""
 
     class SameLayout(JITFunction):
-        """Python changes an object's class only to one whose first base has the same layout."""
+        """Python changes an object's class only to one whose first base has the same C struct."""
 
     class InterpretedFunction(SameLayout, interpreter.InterpretedFunction):
         pass

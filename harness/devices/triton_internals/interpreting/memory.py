@@ -50,7 +50,10 @@ def _dropped_other() -> TensorHandle | None:
 
 
 def _stray_lanes(addresses: np.ndarray, mask: np.ndarray) -> np.ndarray | None:
-    """Return the active lanes that point at no tensor of the launch, or None if there are none."""
+    """Return the active lanes that point at no tensor of the launch, or None if there are none.
+
+    `storages` has each tensor's range of addresses. If it is empty, no address is checked.
+    """
     if not (storages := RunningLaunch.current.storages):
         return None
     low, high = addresses.min(), addresses.max()
@@ -107,7 +110,9 @@ def install(vendor: Vendor) -> None:
         if kwargs.get("is_volatile", rest[-1:] == (True,)):  # it may order the programs
             launch.races.stop()
         if (lanes := _active_lanes(mask, ptrs)).any():
+            # A new address counts as progress, so that a long loop is not taken for a hang.
             launch.note_tile(ptrs.data.flat[0])
+        # Lanes that another program has written may be pointed at a copy of their old values.
         if (redirected := launch.races.redirect(ptrs.data, lanes)) is not None:
             ptrs = TensorHandle(redirected, ptrs.dtype)
         return load(self, ptrs, TensorHandle(lanes, tl.int1), other, *rest, **kwargs)
@@ -159,6 +164,7 @@ def install(vendor: Vendor) -> None:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             RunningLaunch.current.races.stop()
+            # The arguments are (self, op, ptrs, value, mask, ...), and for a CAS (self, ptrs, ...).
             if name.endswith("_rmw"):
                 mask = TensorHandle(_lanes_to_store(args[2], args[4]), tl.int1)
                 args = (*args[:4], mask, *args[5:])
@@ -183,6 +189,8 @@ def install(vendor: Vendor) -> None:
         limits.check_tile(vendor, 2 * inputs[0].handle.data.nbytes, RunningLaunch.current.warps)
         return reduce(self, inputs)
 
+    # `patch` returns the original. Its last arguments name the parameters that this must start
+    # with.
     builder = InterpreterBuilder
     load = patch(builder, "create_masked_load", masked_load, "ptrs", "mask", "other")
     store = patch(builder, "create_masked_store", masked_store, "ptrs", "value", "mask")

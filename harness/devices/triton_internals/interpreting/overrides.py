@@ -9,7 +9,7 @@ from .scoped import Scoped
 
 @dataclass
 class Overrides(Scoped):
-    """What the interpreter runs in place of the user's code.
+    """What the interpreter runs in place of the user's code, inside a `with` block on this.
 
     Parameters:
         functions: The edited version of each kernel or helper, by its original Python function.

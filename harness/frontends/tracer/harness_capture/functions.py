@@ -1,6 +1,7 @@
 """Wrapping the function of each spec, wherever the program's modules hold it.
 
-A spec is the user's description of an op, which names the function under test.
+A spec is the user's description of an op, which names the function under test. The program is the
+user's script or command that is being traced.
 """
 
 import functools

@@ -50,7 +50,7 @@ class _Thread(threading.local):
 
 
 class LaunchWatcher:
-    """Hooks Triton once the program imports it.
+    """Hooks Triton once the user's traced program imports it.
 
     Parameters:
         has_reference: Says whether the running code is inside an aten call or a spec's function.
@@ -145,7 +145,8 @@ class LaunchWatcher:
         given, tensors = _named(kernel, args, kwargs)
         tuned, before_trials = self._thread.before_trials
         self._thread.before_trials = None, None
-        # `untraced` swallows exceptions, so its block may end before it has set these.
+        # `untraced` swallows exceptions, so its block may end before it has set these. `moved` has,
+        # by name, the guarded copy that the kernel gets in place of each tensor.
         garbage, guards, moved, has_begun = None, {}, {}, False
         with recorder.untraced():
             recorder.wait_for_device()
@@ -156,6 +157,7 @@ class LaunchWatcher:
                 for n, x in tensors.items()
                 if guards
             }
+            # If the process crashes before `end_call`, this launch and its line are blamed.
             recorder.begin_call(self._signature(kernel, tensors), recorder.sites.here())
             has_begun = True
         args = (*(moved.get(n, x) for n, x in zip(names, args, strict=False)), *args[len(names) :])
@@ -177,6 +179,8 @@ class LaunchWatcher:
             self._report(kernel, given, tensors, "stray_write", max(stray_writes, default=""))
             if garbage is not None:
                 self._report(kernel, given, tensors, "non_finite", _new_nan(tensors, garbage))
+            # The launch may have written any of its tensors. Drop each one's cached range of
+            # values, and no longer count it as fresh from `torch.empty`.
             for tensor in filter(is_plain, tensors.values()):
                 recorder.ranges.forget(tensor)
                 recorder.unwritten.discard(tensor.untyped_storage())
@@ -193,7 +197,10 @@ class LaunchWatcher:
         return self._signatures[key]
 
     def _garbage_before(self, given: Mapping[str, Any], tensors: Tensors) -> Garbage:
-        """Return the garbage before a launch, or None if an input is unreadable or not finite."""
+        """Return the garbage before a launch, or None if an input is unreadable or not finite.
+
+        A tensor is readable (`is_plain`) if its elements lie in memory just as its strides say.
+        """
         has_nan = any(isinstance(value, float) and math.isnan(value) for value in given.values())
         if has_nan or not all(map(is_plain, tensors.values())):
             return None

@@ -25,6 +25,8 @@ def loop_steps(draft: SignatureDraft) -> tuple[Dim, ...]:
     For example, a loop of 9 ops over T inside one of 4 ops over B gives `(4*B, 9*B*T)`.
     """
     small = draft.case().sizes
+    # A size is free unless it has one value only, or is tied to another by broadcasting. If it
+    # allows only a few values, it grows to the largest.
     free = [s for s in draft.signature.sizes if len(s.allowed) != 1 and not s.broadcasts_to]
     grown = {
         s.name: max(s.few_values, default=s.nearest(small[s.name] + _GROWTH * s.step)) for s in free
@@ -44,6 +46,7 @@ def loop_steps(draft: SignatureDraft) -> tuple[Dim, ...]:
     added = {name: (ops_when_grown((name,)) or at_small_sizes) - at_small_sizes for name in grown}
     added = {name: ops for name, ops in added.items() if ops >= growth(name)}
     terms = []
+    # Ops that appear only when two sizes grow together come from one loop inside another.
     for one, other in itertools.combinations(added, 2):
         together = (
             (ops_when_grown((one, other)) or at_small_sizes)

@@ -88,7 +88,11 @@ class Solution:
         return ""
 
     def load(self, request: ImportSolution) -> Reply:
-        """Import it, and find its entry point."""
+        """Import the solution, and find its entry point.
+
+        The reply says whether it defines a Triton kernel, and whether its class derives from the
+        reference's `Model`. With `takes_outputs`, it is passed its outputs after its inputs.
+        """
         self._convention = convention = request.convention
         path = Path(self.folder, request.entry_file)
         sys.path[:0] = [str(path.parent), self.folder]
@@ -126,6 +130,7 @@ class Solution:
         if not self.takes_outputs:
             return ready_call(self.function, args)
         device = self.adapter.device
+        # `destinations` has the shape and the dtype of each output.
         outputs = [
             torch.zeros(s, dtype=dtype, device=device) for s, dtype in arguments.destinations
         ]
