@@ -127,6 +127,7 @@ def replay(
                 raise HarnessError(f"{name} has no {function}")
 
             def ask(worker: Worker, parsed: Case) -> Outcome:
+                # `patient` lets Triton's interpreter run more programs before it gives up.
                 return ask_verdict(worker, Judge(name, parsed, tolerance, patient=True), timeout_s)
 
             def judge(stored_case: dict[str, Any]) -> Outcome:
@@ -149,6 +150,7 @@ def replay(
         print(f"cannot tell: {outcome.reason}", file=sys.stderr)
         return 2
     faults = outcome.unfixed_faults(kind)  # a partial fix may have turned it into another kind
+    # A failed import is a problem of this environment, unless the fault itself was an exception.
     if kind != Kind.RAISED and any(fault.exception in IMPORT_ERRORS for fault in faults):
         print(f"cannot run: {faults[0].actual}", file=sys.stderr)
         return 2

@@ -2,7 +2,7 @@
 
 `choose` finds the kind of a call's shape, looks up that kind's tile in a tuning table, and fits the
 tile to the call and the target. This is plain arithmetic with no tensors, so any machine can
-compute the plan for any device.
+compute the plan for any device. A `Target` describes the device, and its `cores` are its SMs.
 
 A row is the set of elements that the op reduces over, and a tile is several rows by a block of
 columns. A long row takes two passes: one reduces it, and one writes its results. The passes are
@@ -128,6 +128,8 @@ class RowGeometry:
 
     def peels(self, target: Target) -> bool:
         """Return whether a row's unaligned edges are split off, to move its body in vectors."""
+        # `scattered_rows` says that a tile's rows may lie anywhere, and need not be one stride
+        # apart.
         return self.ragged and target.scattered_rows and self.length > _SHORT_ROW
 
     def loads_by_element(self, target: Target) -> bool:
@@ -215,6 +217,7 @@ def choose(
     """Return the kind of `geometry` and its plan. The kind is None if the target uses no table."""
     max_elements = target.max_tile * 4 // geometry.accumulator_bytes
     cols = max(next_power_of_2(geometry.body_length(target)), 2)
+    # With a `fixed_grid`, as on Ascend, a launch has at most one program for each core.
     if target.fixed_grid:
         return None, _fixed_grid_plan(geometry, target, cols, max_elements)
     if target.cores == 1:  # The interpreter takes as long for a small tile as for a large one.
@@ -270,7 +273,8 @@ def group_count(geometry: RowGeometry, target: Target) -> int:
 def shape_class_of(rows: int, length: int, reduces: bool) -> tuple[object, ...] | None:
     """Return a key that is equal for contiguous shapes that share a plan and compiled kernels.
 
-    Return None for rows that may be pipelined or may need 64-bit offsets.
+    Return None for rows that may be pipelined or may need 64-bit offsets, and for a tensor that
+    is empty or has rows of one element.
     """
     if length < 2 or not 0 < rows * length < 2**29 or (length > _WIDE_ROW and not reduces):
         return None
@@ -325,6 +329,7 @@ def _may_pipeline(plan: LaunchPlan, geometry: RowGeometry, target: Target) -> bo
 
 def _may_use_lanes(geometry: RowGeometry, target: Target, cols: int, lanes: int) -> bool:
     """Return whether the kernels can share each row of a `cols`-wide tile among `lanes` threads."""
+    # A kernel streams a row if it loops over several blocks of it.
     streams = (
         target.nvidia
         and geometry.accumulator_bytes == 4
@@ -338,7 +343,8 @@ def _fixed_grid_plan(
 ) -> LaunchPlan:
     """Return a plan for Ascend's vector cores, with a tile that fills their on-chip buffer.
 
-    There are only a few tile shapes, so that every one can be shown to compile.
+    There are only a few tile shapes, so that every one can be shown to compile. `y` is the op's
+    second input.
     """
     if geometry.y_per_row:  # A broadcast `y` takes as much of the buffer as a strided tensor.
         max_elements //= 4 if geometry.dense else 2
@@ -429,6 +435,7 @@ def _fit(tile: Tile, geometry: RowGeometry, target: Target, row_width: int) -> L
     if geometry.y_per_row and not tile.rows:  # A reduction's backward needs more registers.
         threads *= 2
     warps = min(max(threads // target.warp_size, 1), target.max_warps)
+    # `depth` is the number of columns that one thread reduces by itself.
     lanes = cols // tile.depth if tile.depth else 1
     overlaps = tile.overlaps and geometry.outer_dim
     pipelined_lanes = lanes if overlaps and _may_use_lanes(geometry, target, cols, lanes) else 1
@@ -440,6 +447,7 @@ def _fit(tile: Tile, geometry: RowGeometry, target: Target, row_width: int) -> L
     if geometry.outer_dim and cols < row_width and (not tile.depth or tile.lag):
         # Use as many lanes as there are columns that the loads spread the threads over.
         lanes = warps * target.warp_size * geometry.vector // rows
+    # `fill` is the number of warps that each core should get.
     wanted_programs = target.cores * tile.fill * 32 // (warps * target.warp_size)
     tiles = geometry.tiles(rows, target)
     splits_that_fit = _SCRATCH_BYTES // (tiles * 2 * rows * geometry.accumulator_bytes) - 1

@@ -233,6 +233,8 @@ def _timings(side: Side) -> pd.DataFrame:
     """Return a row for each case that the side timed on a real device."""
     rows = side.rows("latency")
     columns = ["evidence", "time_us", "speedup", "share_of_copy", "bytes_moved", "flags"]
+    # `limit` is what keeps the call from being faster, `extra_bytes` the extra memory that it
+    # takes, and `graph_time_us` its time in a CUDA graph.
     columns += ["limit", "extra_bytes", "graph_time_us"]
     return rows[rows["evidence"].isin(_REAL_TIMINGS)][[*_KEY, *columns]].drop_duplicates("case_id")
 

@@ -43,6 +43,7 @@ def invariants_section(side: Side, links: Sequence[Path]) -> Iterator[Section]:
         row = rows.setdefault((fact.impl, fact.op), dict.fromkeys(titles, "-"))
         title = title_of_invariant(fact.invariant)
         row[title] = fact.holds
+        # Hidden columns hold each cell's tooltip (its hint) and its colour.
         row[hint_column(title)] = f"{fact.evidence}: {fact.detail}"
         must_hold = fact.promised or (fact.impl, fact.op, fact.invariant) in with_faults
         row[colour_column(title)] = RED if must_hold and fact.holds == "no" else ""

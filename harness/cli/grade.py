@@ -129,6 +129,8 @@ def _answer(grades: list[Grade], is_timed: bool, resumed: int, folder: Path) -> 
 
 def _print(grades: list[Grade], answer: dict[str, Any]) -> None:
     """Print a table of the grades, the reasons and notes of each, and the totals in `answer`."""
+    # "Its own tolerance" is the verdict by the problem's tolerance, in place of the harness's
+    # bound. "Own kernels" is the share of the work that the solution's kernels did.
     tolerance = {True: "passes", False: "fails", None: "-"}
     show_table(
         ("problem", "solution", "verdict", "its own tolerance", "own kernels", "speedup"),

@@ -105,6 +105,7 @@ def resume(as_json: bool, run: str | None, store: str | None, jobs: int | None) 
     """Continue the named run, or the latest unfinished one, and return the exit status."""
     folder = Path(load_settings(store=store).store)
     unfinished = [r for r in runs_in(folder, []) if not r.complete and r.header.command in STAGES]
+    # `header.program` marks a run of `harness check -- COMMAND`, which cannot be resumed.
     unfinished = [r for r in unfinished if not r.header.program]
     resumed = find_run(folder, run) if run else next(reversed(unfinished), None)
     if resumed is None:

@@ -18,7 +18,10 @@ from .terminal import progress_bars, say, show_table, warn
 
 
 def tune(as_json: bool, seconds: float | None, candidates: int | None, **flags: Any) -> int:
-    """Tune the default implementation's kernels, print the gains, and return the exit status."""
+    """Tune the default implementation's kernels, print the gains, and return the exit status.
+
+    After `seconds`, no further kind of shape is begun. `candidates` limits the plans tried on each.
+    """
     settings = load_settings(
         {"against": "", "ray": "", "devices": ""}, **flags, impl=[DEFAULT_IMPL]
     )

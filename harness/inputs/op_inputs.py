@@ -89,6 +89,7 @@ class OpInputs:
         return self._signatures
 
     def signature(self, case: Case) -> Signature:
+        # `case.example` is the index of the case's signature.
         return self.signatures[case.example]
 
     def argument(self, case: Case, choice: Choice) -> Any:
@@ -157,6 +158,8 @@ class OpInputs:
         if isinstance(parameter, Choice):
             return self.argument(case, parameter)
         value = parameter.value
+        # A `Dim` is a formula of the case's sizes. An `ExampleObject` is passed as the example has
+        # it, and `stored_at` is its index among the example's leaves.
         if isinstance(value, Dim):
             return value.evaluate(self.signature(case).sizes_of(case))
         if isinstance(value, CaseDtype):
@@ -191,6 +194,7 @@ class OpInputs:
         )
         if tensor.stored_at is not None and self._uses_stored_values(case, tensor):
             return domains.from_stored(request, self.stored_leaves(case)[tensor.stored_at])
+        # `at_least` names another tensor of lengths, below which this one's may not fall.
         for other_index, other in enumerate(tensors):
             if other.name == tensor.at_least:
                 shorter = lengths_in(
@@ -206,11 +210,14 @@ class OpInputs:
         Stored indices, offsets, lengths and normalised rows are valid only at the sizes of the
         example, so they are generated anew if a size that they depend on has changed.
         """
+        # Only stored values are known to be valid for `EXAMPLE`, and `STATE` is a module's
+        # parameter or buffer.
         if tensor.domain in (Domain.EXAMPLE, Domain.STATE):
             return True
         if case.values != STORED:
             return False
         signature, dims = self.signature(case), list[Dim]()
+        # Offsets and lengths have a `total`, and indices have `below`, the end of their range.
         if tensor.total:
             dims = [dim for t in signature.tensors if t.total for dim in (*t.dims, t.total)]
         elif tensor.below and tensor.below.names:
@@ -266,6 +273,7 @@ class OpInputs:
             return distribution
         if case.values == HIGHEST_FIRST and tensor.domain == Domain.INDICES:
             return HIGHEST_FIRST
+        # These distributions are for ops that return bools, such as `all` or `equal`.
         if distribution in domains.FOR_PREDICATES:
             takes_any_values = tensor.domain in (Domain.ANY, Domain.NUMBERS, Domain.MASK)
             return distribution if takes_any_values and not tensor.is_sorted else PLAIN
@@ -338,6 +346,8 @@ class OpInputs:
         """Return the case with every size made small. A size of 2 or more stays at least 2."""
         signature = self.signature(case)
         sizes = signature.sizes_of(case)
+        # A size's `small` is its value while another size is varied, and it is a multiple of
+        # `step`.
         small = {s.name: min(sizes[s.name], max(s.small, 2 * s.step)) for s in signature.sizes}
         return self.with_sizes(case, small)
 
@@ -398,6 +408,7 @@ class OpInputs:
         known = [*(choice.name for choice in signature.choices), *optional]
         for name, value in keywords.items():
             one_of(f"keyword for {self.name}", name, known)
+            # A keyword that names an optional tensor leaves that tensor out, whatever its value.
             case = case.with_args(**{name: ABSENT if name in optional else label_of(value)})
         return case
 

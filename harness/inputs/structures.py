@@ -71,6 +71,7 @@ def _record_call(function: str, edges: Sequence[str]) -> tuple[StructureCall, st
     call = StructureCall(f"{function}{earlier + 1}" if earlier else function, edges)
     state.calls.append(call)
     target, _, edge = state.values.rpartition(":")
+    # `HIGHEST_FIRST` is the distribution "descending", which is given to all calls that have it.
     is_asked = target == call.name or (state.values == HIGHEST_FIRST and edge in edges)
     return call, edge if is_asked else "", int(torch.randint(2**30, (), device="cpu"))
 
@@ -182,7 +183,7 @@ def routing(
         raise ValueError(f"a token cannot choose {k} out of {experts} experts")
     _, edge, seed = _record_call("routing", ["empty", "one_takes_all", "balanced"])
     scores, expert = torch.randn(tokens, experts), torch.arange(experts)
-    if edge == "empty":  # every other expert, as long as k are left
+    if edge == "empty":  # every second expert gets no token, as long as k experts are left
         scores -= 100 * (expert % 2 == 0)
     elif edge == "one_takes_all":
         scores += 100 * ((expert + seed) % experts < k)

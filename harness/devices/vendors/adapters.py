@@ -250,7 +250,10 @@ def adapter_for(name: str, emulate: bool = False) -> Adapter:
 
 
 def detect() -> str:
-    """Return the vendor of this machine's GPU, or "cpu" if nothing suggests that it has one."""
+    """Return the vendor of this machine's GPU, or "cpu" if nothing suggests that it has one.
+
+    Raise HarnessError if there is a driver that torch cannot use, unless the user hid the GPUs.
+    """
     for name in VENDORS:
         if name != "cpu" and works(name):
             return name

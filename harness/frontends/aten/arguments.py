@@ -3,7 +3,7 @@
 A case holds the arguments of a forward, functional call (one that writes no argument). Those of a
 backward op are captured from autograd after that call, and an `out` tensor takes the shape and
 dtype of its result. An `Operand` is a case's description of one tensor: its dtype, its shape and
-any range of indices.
+any range of indices or `listed` values. It `is_data` if it has neither and is not a mask.
 """
 
 import contextlib
@@ -45,6 +45,7 @@ def _calling_aten() -> Iterator[None]:
 
 def call(op: Any, named_args: NamedArgs, device: torch.device) -> Any:
     """Call an overload on real tensors. Raises RefusedError."""
+    # These two are placeholders for the arguments `device=` and `generator=`.
     objects = {DeviceArg: device, GeneratorArg: None}
     bound = pytree.tree_map(lambda leaf: objects.get(type(leaf), leaf), named_args)
     args, kwargs = schemas.as_dispatched(op, bound)
@@ -238,6 +239,8 @@ def _backward_arguments(
 ) -> NamedArgs:
     """Return the arguments with which autograd calls a backward op after the forward call."""
     op = schemas.overload(case.op)
+    # The case names its forward op under `BACKWARD_OF`, and under `DIFFERENTIATE` the arguments
+    # that require grad, if not all do.
     functional, names = schemas.functional(op), case.arg(DIFFERENTIATE) or list(named_args)
     wanted = pytree.tree_leaves([named_args.get(name) for name in names])
     leaves = [x.requires_grad_() for x in wanted if torch.is_tensor(x) and x.is_floating_point()]

@@ -19,7 +19,7 @@ _MAX_CPU_ELEMENTS = 2**16  # aten is asked about a larger case on the meta devic
 
 
 def targets(family: Family) -> tuple[int, int]:
-    """Return the element counts of a medium and a large case."""
+    """Return the element counts of a medium and a large case, fewer for matmuls and sorts."""
     return (2**18, 2**22) if family in (Family.PRODUCT, Family.SORT) else (2**20, 2**24)
 
 
@@ -30,7 +30,12 @@ def cases_near(
     dtypes: Sequence[str],
     reference: Reference,
 ) -> list[Case]:
-    """Return one call of about this many elements in each standard dtype, if aten takes any."""
+    """Return one call of about this many elements in each standard dtype, if aten takes any.
+
+    Only `dtypes` are used, and the example's dtype if none of them is standard. Sizes are left at
+    the example's, from the last one back, until aten takes the call and no tensor has over four
+    times `elements`.
+    """
     sizes = list(_wanted_sizes(elements, signature, inputs.family).items())
     device = torch.device("cpu" if elements <= _MAX_CPU_ELEMENTS else "meta")
     for count in range(len(sizes), 0, -1):  # the later sizes, such as a window's, may not grow

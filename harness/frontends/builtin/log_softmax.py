@@ -24,7 +24,11 @@ class LogSoftmax(BuiltInOp):
         return torch._log_softmax(x, dim, half_to_float)
 
     def expect(self, case: Case, *inputs: torch.Tensor) -> Bound:
-        """Return the exact result for some whole rows, and the error allowed in each element."""
+        """Return the exact result for some whole rows, and the error allowed in each element.
+
+        The error is that of a fixed number of roundings, plus that of the row's sum of exps. `acc`
+        is the `finfo` of the dtype in which a kernel should accumulate.
+        """
         x, dims, acc = inputs[0].double(), self.row_dims(case), accumulator(inputs[0].dtype)
         if case.dtype == "float64":
             exact_values = in_extended_precision(lambda x: extended_log_softmax(x, dims), x)

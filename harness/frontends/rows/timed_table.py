@@ -20,7 +20,10 @@ _MAX_INTERPRETED_ELEMENTS = 2**15
 
 
 def standard_row_cases(op: "RowInputs") -> Iterator[Case]:
-    """Yield the cases that every benchmark times for an op that takes a dim."""
+    """Yield the cases that every benchmark times for an op that takes a dim.
+
+    The op works along dim 1 of each standard shape, and along dim 0 of one more.
+    """
     for dtype in STANDARD_DTYPES:
         yield from (op.case(shape, 1, dtype) for shape in _STANDARD_SHAPES)
         yield op.case((65536, 512), 0, dtype)

@@ -25,7 +25,7 @@ def _start_tracing() -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
-    """Run the environment's own `sitecustomize`, if it has one."""
+    """Run the environment's own `sitecustomize`, if it has one, which this file hides."""
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:

@@ -57,7 +57,11 @@ class Example:
         state: Mapping[str, torch.Tensor],
         choices: Sequence[Choice],
     ) -> None:
-        """Flatten an example. `state` has a module's parameters and buffers, which go last."""
+        """Flatten an example. `state` has a module's parameters and buffers, which go last.
+
+        `given` is a dict of keyword arguments, a tuple or list of positional ones, or one argument.
+        Positional arguments beyond `parameter_names` are named with letters.
+        """
         args, kwargs = ((), given) if isinstance(given, dict) else (given, {})
         if not isinstance(args, tuple | list) or _is_one_argument(args, parameter_names):
             args = [args]

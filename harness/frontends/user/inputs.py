@@ -77,6 +77,7 @@ class UserInputs(OpInputs):
         self._by_number = {signature.number: signature for signature in signatures}
 
     def signature(self, case: Case) -> Signature:
+        # `case.example` is the number of the case's signature, of which each example has one.
         return self._by_number[case.example]
 
     def arrange(self, case: Case, leaves: list[Any]) -> Call:
@@ -91,6 +92,8 @@ class UserInputs(OpInputs):
         return Call.of(leaves[:count], dict(zip(names, leaves[count:], strict=True)))
 
     def argument(self, case: Case, choice: Choice) -> Any:
+        # If the harness, and not the user, chose to vary an argument, `usual` is its value in the
+        # cases that leave it alone.
         if choice.name not in self._definition.arguments:
             return case.arg(choice.name, choice.usual)
         return value_for_label(case.arg(choice.name), self._definition.arguments[choice.name])
@@ -128,6 +131,7 @@ class UserInputs(OpInputs):
 
         The op would then see rows that are all -inf, for which a reference's NaN is an accident.
         """
+        # These are the dim arguments that the harness varies. A case holds None for the usual dim.
         moved = (
             c for c in self.signature(case).choices if c.name in _DIM_NAMES and c.usual is not None
         )
@@ -156,6 +160,7 @@ class UserInputs(OpInputs):
         return [index for index in indices if type(index) is int]
 
     def distributions_for(self, case: Case, tensor: TensorParameter) -> Sequence[str]:
+        # The user's `values=` applies only to tensors that may hold any values.
         if self._definition.distributions and tensor.domain == Domain.ANY:
             return self._definition.distributions
         return super().distributions_for(case, tensor)

@@ -53,6 +53,7 @@ def drawn_cases(
     @hypothesis.given(cases())
     def collect(case: Case) -> None:
         case = inputs.with_short_loops(case)
+        # If the drawn layouts make the case invalid, it is tried with contiguous tensors.
         valid = filter(inputs.is_valid, (case, case.replace(layouts=())))
         drawn.update(dict.fromkeys(itertools.islice(valid, 1)))
 
@@ -107,7 +108,8 @@ def _draw_sizes(
 ) -> dict[str, int]:
     """Draw each size. Most are 0, 1, a prime, or beside a power of two."""
     sizes = {size.name: max(size.minimum_drawn, 1) for size in signature.sizes}
-    # A user's kernel may take a program for each batch and row, which the interpreter runs slowly.
+    # An op that `gets_many_cases` is usually a user's. Its kernel may take a program for each batch
+    # and row, which the interpreter runs slowly.
     max_size = max_elements >> 5 if inputs.gets_many_cases else max_elements
     max_batches = 12 * max(1, max_elements >> 18) if inputs.gets_many_cases else max_elements
     order = draw(st.permutations(signature.sizes))
@@ -120,6 +122,7 @@ def _draw_sizes(
             batches = math.prod(n for name, n in others.items() if signature.is_batch(name))
             limit = min(limit, max_batches // batches)
         limit = max(limit, size.minimum_drawn, 1)
+        # `few_values` has a size's only allowed values if they are few, and is otherwise empty.
         edges = size.few_values or [edge for edge in _EDGES if size.minimum_drawn <= edge <= limit]
         if edges and _pick(draw, (True, True, True, False)):
             value = _pick(draw, edges)

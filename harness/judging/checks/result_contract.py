@@ -19,6 +19,8 @@ def shape_fault(prepared: PreparedCase, results: Results) -> Fault | None:
     A result may be missing or extra, or have another type, layout, shape or device.
     """
     device, contract = prepared.adapter.device, prepared.contract
+    # `effects.returns` has the results that are arguments changed in place, and `others` has those
+    # that are neither tensors nor numbers, such as None.
     if contract.result_types and not contract.effects.returns:
         wanted = [*prepared.result_types, *contract.others]
         if set(results) - set(wanted) or set(prepared.result_types) - set(results):
@@ -84,6 +86,7 @@ def effect_faults(
             yield result_fault(
                 name, Kind.IN_PLACE, "another object than the argument", "the argument itself"
             )
+    # `raises_version` says that the op must increment `_version` of each tensor that it changes.
     for index in effects.changes if prepared.spec.raises_version else ():
         if tensors[index].numel() and tensors[index]._version == versions[index]:
             message = "the tensor's version counter did not move, so autograd cannot see the write"

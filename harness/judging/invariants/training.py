@@ -1,6 +1,9 @@
 """Training: the ways in which autograd is used besides one backward pass to all inputs.
 
 Each way must give the gradients of the plain backward pass, so one oracle serves them all.
+
+In this file, `tensors` holds the inputs and the `grad_output` of each result, and `leaves` are the
+inputs that require grad. `prepared.reseeded` is the same case with other random values.
 """
 
 import copy
@@ -120,7 +123,10 @@ class PreparedTrainingCase(PreparedGradientCase):
 def training_cases(
     under_test: FunctionUnderTest, prepared: PreparedGradientCase
 ) -> Iterator[PreparedTrainingCase]:
-    """Yield a prepared case for each way of training that applies. They share one oracle."""
+    """Yield a prepared case for each way of training that applies. They share one oracle.
+
+    A random op gets none.
+    """
     count = len(prepared.differentiated_inputs)
     ways: dict[Callable[..., Any], bool] = {
         _second_backward: SAVED_TENSORS not in under_test.tolerance.overwrites,

@@ -1,7 +1,7 @@
 """The errors of aten ops whose usual formula rounds several times, so that errors may add up.
 
 A `Step` is one aten call of the reference, and `dtype` is the one in which a kernel is taken to
-compute. A unit roundoff is half of a dtype's `eps`.
+compute. A unit roundoff is half of a dtype's `eps`. `finite` replaces NaN and infinities by 0.
 """
 
 import math
@@ -22,6 +22,7 @@ def formula_error(
     """Return the RMS error of a step for which a formula is known here, and None for any other.
 
     Those are `arange` and its like, `logaddexp`, `igamma`, and the polynomials of `torch.special`.
+    The error is infinite where a polynomial's recurrence may overflow. An empty result gives None.
     """
     if not result.numel():
         return None
@@ -38,7 +39,8 @@ def formula_error(
     if "igamma" in step.name:  # exp(a log b - b - lgamma a) times a series, or 1 minus that
         exponent = finite(a * b.log()).abs() + finite(b).abs() + finite(a.lgamma()).abs()
         return finite(result * exponent + result.clamp(max=1e-2) * 1e2) * info.eps / 2
-    # A polynomial comes from a recurrence, which rounds terms made of the two degrees before it.
+    # The polynomial of degree `b` at the point `a` comes from a recurrence, which rounds terms made
+    # of the two degrees before it.
     previous, second_previous = (step.op.overloadpacket(a, b - back).abs() for back in (1, 2))
     size = result.abs() + previous * (1 + a.abs()) + second_previous
     degree = finite(b).abs() + 1

@@ -14,10 +14,12 @@ def in_expected_order(values: torch.Tensor, results: Results, expected: Expected
     """Return `values`, which are in the order of a call's own indices, in the expected order.
 
     With the call's indices `[7, 2]` and the expected `[2, 7]`, `[a, b]` becomes `[b, a]`. An index
-    that is not expected, as after a tie, takes the place of one that is missing.
+    that is not expected, as after a tie, takes the place of one that is missing. If `expected` has
+    no indices, `values` is returned as it is.
     """
     if expected.indices is None or not values.numel():
         return values
+    # `paired_with` names the result with the indices, and `piece` is the slice that is judged.
     own = as_tensor(results[expected.paired_with])[expected.piece]
     own, wanted = (
         x.to(values.device).long().movedim(expected.dim, -1).contiguous()

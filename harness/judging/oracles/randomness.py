@@ -51,8 +51,9 @@ class SeededCalls:
     def judge_seeding(self, replay: bool, must_vary: bool) -> Iterator[Complaint]:
         """Check that the generator's state, and nothing else, decides the draws.
 
-        `replay` allows up to three more calls. `must_vary` says that two calls of a correct sampler
-        give equal results with a probability under ALPHA.
+        `replay` allows up to three more calls: from a restored state, from the first seed, and from
+        another seed. `must_vary` says that two calls of a correct sampler give equal results with a
+        probability under ALPHA.
         """
         if self._sampler.generator and self._default_moved:
             yield "seeding", "the default generator moved", "only the given one moves"

@@ -38,4 +38,5 @@ def bandwidth_of(gpu: Gpu) -> Bandwidth:
     ]
     sample_together(passes, clock_for(gpu), gpu)
     times = [statistics.median(timed.per_call_us("device_s") or [torch.inf]) for timed in passes]
+    # A copy moves each byte twice: it reads it and writes it.
     return Bandwidth(*(n * x.nbytes / us / 1e3 for n, us in zip((2, 1, 1), times, strict=True)))

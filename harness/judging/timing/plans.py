@@ -111,6 +111,7 @@ class Candidates:
         self, prepared: PreparedCase, configs: Iterable[Fields], most_rounds: int
     ) -> Times:
         """Return the median time of each of these configs that runs, sampled in shared rounds."""
+        # `sets` has copies of the inputs, over which the calls rotate to keep the cache cold.
         sets, rounds = input_sets(prepared)[0], itertools.count()
         timed = {
             config: timed_function_of(prepared, self.by_config[config].function, sets)

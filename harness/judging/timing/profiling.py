@@ -42,7 +42,11 @@ class TimedCalls:
 
 
 def profile(calls: TimedCalls) -> dict[str, Any]:
-    """Return the fields of a latency record that explain its time."""
+    """Return the fields of a latency record that explain its time.
+
+    They are a call's extra memory, its time in a CUDA graph, its kernels, and its `limit`: what
+    keeps it from being faster, such as memory bandwidth.
+    """
     under_test, gpu, function, reference = (
         calls.under_test,
         calls.gpu,

@@ -31,7 +31,10 @@ class CallLog:
         self._at_failure: dict[Case, tuple[list[Case], int]] = {}
 
     def add(self, worker: object, case: Case, outcome: Outcome, is_repeatable: bool) -> None:
-        """Log a case that `worker` has run. Only if it `is_repeatable` may a script repeat it."""
+        """Log a case that `worker` has run. Only if it `is_repeatable` may a script repeat it.
+
+        A crash, a hang or a lack of memory ends the worker's process, and so starts a new log.
+        """
         log = self._by_worker[id(worker)]
         if outcome.has_failed:
             self._at_failure[case] = (log, len(log))

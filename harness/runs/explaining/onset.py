@@ -83,6 +83,7 @@ def cause_at_smallest_sizes(
     places = [place for each in (fault, *failures.values()) for place in each.where or ()]
     by_line = {(place.file, place.line): place for place in reversed(places)}
     where = tuple(dict.fromkeys(by_line[place.file, place.line] for place in places))
-    # The cases are in half precision only so that a GPU could hold them.
+    # `needs` lists what is unusual about the case, which the finding gives as its conditions. Half
+    # precision is left out, since the cases use it only so that a GPU could hold them.
     needed = [need for need in needs(inputs, case) if need.topic is not Topic.HALF]
     return Cause(case, fault.replace(where=where), needed, dict(failures))

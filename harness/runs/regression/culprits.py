@@ -86,6 +86,8 @@ class KnownCulprits:
 
     def add(self, culprits: Sequence[Culprit], cases: Iterable[AssessedCase]) -> None:
         """Take in a night's culprits. An entry with no commit never replaces one that has one."""
+        # A case id may have two regressions: of its results, and of its time or memory
+        # (`COSTLIER`).
         by_case = collections.defaultdict(list)
         for culprit in culprits:
             for case_id in culprit.cases:

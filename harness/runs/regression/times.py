@@ -20,9 +20,10 @@ _FALSE_ALARM_RATE = 0.01  # for a whole run, before the second measurement
 
 
 class TimeChange(NamedTuple):
-    """The change from a baseline to one measurement, with the machine's part taken out.
+    """The change from a baseline to one measurement, less any change in the machine's speed.
 
-    The first three fields are natural logarithms: `kernel` is 0.095 for a slowdown of 10%.
+    The first three fields are natural logarithms: `kernel` is 0.095 for a slowdown of 10%. `aten`
+    is the change in aten's time on the same case, and `now_us` is the kernel's new time.
     """
 
     kernel: float
@@ -102,6 +103,9 @@ def judge_change(
     first: TimeChange, second: TimeChange | None, cases: int, scatter: float
 ) -> tuple[CaseVerdict, str]:
     """Return the verdict on a change of time, and its reason.
+
+    If both measurements move in one direction by `MIN_SUSPECT`, their mean is judged. Otherwise the
+    first is, and a change that the second does not confirm is unsure.
 
     Parameters:
         first: The change by the first measurement.

@@ -52,6 +52,7 @@ def outdated_code_doubts(side: Side, given: str | None) -> Iterator[str]:
         rows = verdicts
     if rows.empty:
         return
+    # `earlier_version` marks the results of older code than the side's newest run had.
     is_outdated = rows["earlier_version"]
     if current := _current_hash(side, given):
         is_outdated = is_outdated | (rows["source_hash"] != current)
@@ -83,6 +84,8 @@ def missed_on_target(comparison: Comparison) -> list[str]:
     A group is a class of cases that a pass must cover, such as "float16" or "strided inputs".
     Cases in a dtype that the target's device lacks are not needed.
     """
+    # `left` has the cases that pass on the baseline and were not judged on the target. Those that
+    # are "absent" have no record there at all.
     target, left = comparison.target, comparison.unjudged_on_target
     absent = left[left["target_status"] == "absent"]
     reasons = dict(zip(absent["case_id"], absent["reason"], strict=True))

@@ -60,7 +60,10 @@ def vendor_sides(store: Path, warnings: list[str]) -> list[Side]:
 
 
 def configured_impl(store: Path, configured: Sequence[str]) -> str | None:
-    """Return the one implementation that the settings name, if the store has results of it."""
+    """Return the one implementation that the settings name, if the store has results of it.
+
+    Return None if they name several, or the default one.
+    """
     if len(configured) != 1 or (name := name_of(configured[0])) == DEFAULT_IMPL:
         return None
     return name if any(name in run.header.ops for run in runs_in(store, [])) else None
@@ -143,6 +146,7 @@ def _best_evidence(
 
 def _require_results(ops: Sequence[str], runs: Sequence[Run]) -> None:
     """Raise HarnessError, with a suggestion, if a pattern in `ops` matches no op of any run."""
+    # `header.ops` lists a run's ops by implementation and then by measure.
     by_measure = (measures for run in runs for measures in run.header.ops.values())
     known = sorted({op for measures in by_measure for names in measures.values() for op in names})
     for op in ops:

@@ -73,6 +73,8 @@ def _fallbacks(records: Sequence[Record]) -> Iterator[bool]:
     That is so if the call ran no kernel of its own (`own_kernel`), or if the aten ops that it
     called (`dispatches`) include the one that it implements. A library that never runs a kernel
     composes aten's ops from others by design, so only the second test applies to it.
+
+    Gradient cases, and PyTorch's own implementations (eager and compiled), never count.
     """
     with_kernels = {record.impl for record in records if record.own_kernel}
     for record in records:
@@ -133,6 +135,7 @@ def side_of(label: str, parts: Sequence[CurrentResults], warnings: list[str]) ->
     rows, by_run = [], collections.defaultdict(list)
     for result in (result for part in parts for result in part.results):
         run, record = result.run, result.record
+        # A user who gave `--spec` and no `--op` is not told of the built-in ops that are missing.
         if record.status == Status.NOT_PROVIDED and not run.settings.lists_if_absent(record.op):
             continue
         try:

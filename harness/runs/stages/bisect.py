@@ -101,6 +101,8 @@ class Bisection:
                 self.regressions[k] for k in sorted(keys) if self._verdict_to_find(k) == verdict
             ]:
                 cases = tuple(sorted({case.record.case_id for case in group}))
+                # An assessment's `size` is how far the case has changed, and `earlier` is its last
+                # timing before the change.
                 record, assessment, _ = max(group, key=lambda case: case.assessment.size)
                 blank = Culprit(impl=self._impl, commit=None, verdict=verdict, cases=cases)
                 yield replace(
@@ -117,6 +119,7 @@ class Bisection:
         if not self._commit(self._night):
             raise HarnessError(f"{path or self._impl} has no git history: no commit holds it")
         self._require_same_device()
+        # Regressions that began between the same two nights are bisected together.
         spans = collections.defaultdict(set)
         # The cases of each commit that was found, and of each reason why none was.
         answers: dict[FirstBad | str, set[CaseKey]] = collections.defaultdict(set)
@@ -275,6 +278,7 @@ class Bisection:
             elif is_wrong:  # a wrong result has neither a time nor a figure for its memory
                 continue
             elif sought == CaseVerdict.MORE_MEMORY:
+                # `extra_bytes` is set only if the call's extra memory has grown.
                 worse[key] = case.assessment.extra_bytes is not None
             else:
                 worse[key] = None if case.verdict == CaseVerdict.UNSURE else case.verdict == sought

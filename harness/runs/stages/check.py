@@ -186,6 +186,7 @@ class _Check:
 
     def _postpone_same_cause(self, op: str, kind: Kind) -> None:
         """After many such failures, move the cases that resemble the first to the queue's end."""
+        # An early cause is what shrinking the first failure of this op and kind has found.
         cause = self._explainer.early_causes.get((op, kind))
         if cause and self._failure_counts[op, kind] >= _MANY_FAILURES:
             inputs = self._job.plan.specs[op].inputs
@@ -212,6 +213,7 @@ def check(
     """Check each implementation in turn. `should_explain` says which faults get a finding."""
     plan, journal = job.plan, job.journal
     if job.executor.on_gpu:
+        # These ops skip autotuning and use their first config, since `judge_each_config` tries all.
         job.executor.one_config_ops = plan.ops_with_config_sweep
         if plan.checks_invariants and not plan.settings.ray:
             start_early(interpreted=True)  # large sizes are tried in the interpreter
@@ -228,6 +230,7 @@ def check(
                 f"Each autotuner tried at most {limit} configurations; `--profile long` tries all."
             )
         job.record_absent_ops(checker, Measure.ACCURACY)
+        # This notes why each aten op that the implementation registers but has no case is left out.
         job.record_left_out(checker, {case.op for case in cases})
         todo = [case for case in cases if not journal.has(Measure.ACCURACY, name, case)]
         impl_check = _Check(job, checker, todo, should_explain)

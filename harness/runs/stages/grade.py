@@ -150,6 +150,8 @@ class Grader(contextlib.ExitStack):
 
         A solution that may have run out of memory because of the others is graded again, alone.
         """
+        # `prepared` adds the problem's helper modules to a solution, and removes any copy of the
+        # reference.
         requests = [GradeRequest(p, prepared(s, p), self.rules) for p, s in pairs]
         futures = {self._pool().submit(self._grade, r): index for index, r in enumerate(requests)}
         crowded_out = []
@@ -166,7 +168,8 @@ class Grader(contextlib.ExitStack):
     def _grade(self, worker: Worker, request: GradeRequest) -> Graded:
         """Grade one solution in a worker, and add the source lines of its fault to the reasons.
 
-        If the worker is lost, the solution is graded again at the problem's listed sizes only.
+        If the worker dies or hangs, the solution is graded again, only at the sizes that the
+        problem lists and at none that the harness generates.
         """
         solution = request.solution
         blank = Grade(request.problem.name, solution.name, Verdict.NOT_CHECKED)

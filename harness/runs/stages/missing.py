@@ -35,6 +35,8 @@ def _is_stored(settings: Settings, measure: Measure, evidence: Evidence, any_pro
 
     The run must have records of this `measure`, such as accuracy, obtained by this `evidence`. Runs
     that ship with the harness count too.
+
+    It must also be of the chosen profile (unless `any_profile`), spec files and captured calls.
     """
     (impl,) = implementations.resolve(settings.impl)
     source_hash = impl.version().source_hash
@@ -104,6 +106,7 @@ def make_missing(
         yield from run_stage("check", check_stage, emulate=True)
     if settings.impl == (implementations.EAGER_ATEN,):  # it has no Triton kernel to compile
         return
+    # `target` is Triton's backend, architecture and warp size for the vendor.
     if vendor.target[0] == "npu" and not ascend.is_set_up():
         yield "Nothing was compiled for ascend: run `harness compile --vendor ascend --setup`."
     elif vendor.name != "cpu" and not is_stored(Measure.COMPILE, Evidence.COMPILED):

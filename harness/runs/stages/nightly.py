@@ -29,6 +29,7 @@ def prepare_from_history(job: Job, progress: Progress) -> None:
     runs = reviews.nightly_runs(store, [])
     if not runs and not settings.require_history:
         return
+    # This is the run as it would begin now, without anything being written.
     tonight = job.journal.preview()
     for name in job.plan.names_under_test:
         earlier = reviews.nights_before(runs, tonight, name)
@@ -39,6 +40,8 @@ def prepare_from_history(job: Job, progress: Progress) -> None:
                 f"{tonight.header.device}. Was the store lost?"
             )
         if last and not settings.has_users_cases:
+            # `latest` has each case of the night `last`: its record, its assessment, and whether it
+            # gates.
             for record, _, gates in reviews.nightly_series(runs, last, name, []).latest:
                 if gates:
                     job.plan.cases_to_rerun[record.measure].append(record.to_case())

@@ -74,7 +74,10 @@ def _functions_of(settings: Settings) -> dict[str, dict[str, str]]:
 
 
 def _impl_to_load(settings: Settings, is_given: bool) -> Implementation | None:
-    """Return the implementation that the program is to compute aten's ops with, if any."""
+    """Return the implementation that the program is to compute aten's ops with, if any.
+
+    It is None if the user has chosen none, or has chosen aten itself.
+    """
     if not is_given and settings.impl == (DEFAULT_IMPL,):
         return None
     if len(settings.impl) > 1:
@@ -112,7 +115,10 @@ def _with_the_programs_kernels(
 
 @contextlib.contextmanager
 def _private_folder(store: Path) -> Iterator[Path]:
-    """Yield a folder in the store that only this user can read. It is removed unless it moves."""
+    """Yield a folder in the store that only this user can read.
+
+    It is removed afterwards, unless the block has moved it into a run.
+    """
     with writing_to(store):
         store.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=".capture-", dir=store.resolve()))
@@ -178,6 +184,7 @@ def check_program(
         plan = Plan(
             replace(settings, cases=str(folder), budget=0.0, vendor=vendor.name), is_capturing=True
         )
+        # `call_counts` has the captured cases that the settings select.
         if logged.calls and settings.dtype and not plan.call_counts:
             raise HarnessError(f"the program made no call in {' or '.join(settings.dtype)}")
         with progress_bars as progress, open_job(plan, "check") as job:

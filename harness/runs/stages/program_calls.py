@@ -66,7 +66,10 @@ def passing_error_ratio(outcome: Outcome) -> float:
 
 
 def is_judged_quickly(call: LoggedCall) -> bool:
-    """Return whether the call is judged in the quick way, which overstates its error ratio."""
+    """Return whether the call is judged in the quick way, which overstates its error ratio.
+
+    That way asks only for a verdict. It is for all but the two most pressing priorities.
+    """
     return call.priority > Priority.NEW_SIGNATURE
 
 
@@ -76,6 +79,7 @@ class CallJudge:
     Attributes:
         why_no_replay: Why no worker can compute as the program did, if that is so.
         random: The calls that draw random numbers.
+        cases: The case that stands for each call that the settings select.
         recorded: The outcome of each call's recorded results.
         replayed: The verdicts on the calls that were made again.
         with_true_margin: The calls whose bounds were worked out in full.
@@ -133,6 +137,7 @@ class CallJudge:
     def judge_all(self, progress: Progress) -> None:
         """Judge the captured calls' stored results, then rerun some calls under guard."""
         for call in self.cases:
+            # `why_left_out` is set for an overload that the catalogue does not judge.
             if reason := getattr(self._job.plan.specs[call.op], "why_left_out", ""):
                 self.recorded[call] = skipped(Obstacle.HARNESS, reason)
         calls = [call for call in self.cases if call not in self.recorded]
@@ -276,6 +281,8 @@ class CallJudge:
             return _with_exception(call, outcome)
 
         outcome = judged(tolerance := plan.policy.tolerance(support, case))
+        # `call.kernels` has the functions of a library, such as FlagGems, that ran in place of
+        # aten.
         is_users = call.kernels or not call.op.startswith(ATEN)
         # The implementation's own declarations are known only once it has been imported.
         if outcome.has_failed and is_users and (checker := self.checker()):
@@ -291,6 +298,7 @@ class CallJudge:
         todo = []
         for call in calls:
             case, spec = self.cases[call], self._job.plan.specs[call.op]
+            # `fitted` shrinks a case so that no tensor has more than this many elements.
             if call in self.random:
                 case = self.inputs_of(call).fitted(case, _RANDOM_ELEMENTS)
             elif not checker.on_gpu:

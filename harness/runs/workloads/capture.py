@@ -46,7 +46,7 @@ class CaptureSettings:
     budget_s: float
     disk_bytes: int
     part_elements: int
-    root: str = str(ROOT)
+    root: str = str(ROOT)  # the folder from which it can import the harness
 
 
 @dataclass(eq=False)
@@ -68,7 +68,10 @@ class LoggedSignature:
 
 @dataclass(frozen=True, eq=False)
 class Moment:
-    """When and where in the program something happened. Steps count from 1."""
+    """When and where in the program something happened. Steps count from 1.
+
+    A step is one of an optimizer or, in a program that has none, a call of the model.
+    """
 
     time: int  # of the monotonic clock, in nanoseconds
     site: CallSite
@@ -115,9 +118,9 @@ class LaunchFault:
 
     signature: LoggedSignature
     moment: Moment
-    numbers: Mapping[str, float]  # its other arguments
-    kind: str
-    actual: str
+    numbers: Mapping[str, float]  # the launch's arguments that are numbers, by name
+    kind: str  # the kind of fault
+    actual: str  # what happened, in the words of the report
     file: str
     line: int
 
@@ -127,7 +130,8 @@ class Capture:
     """All that is known of a program's calls.
 
     Attributes:
-        spent_s: The most that the tracer's own work took in one process.
+        steps: The most steps, as `Moment` counts them, that one process made.
+        spent_s: The most seconds that the tracer's own work took in one process.
         unfinished: The calls that were running when their processes ended, or lost the device.
         device_error: The error with which the device was lost, if it was.
         errors: What went wrong in the tracer's own work.

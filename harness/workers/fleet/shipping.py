@@ -47,6 +47,7 @@ def pack(setup: Setup) -> Package:
     our_files = (file for top in OUR_PACKAGES for file in files_under(ROOT / top, "*"))
     files = {file.relative_to(ROOT): file for file in our_files if file.suffix in _OUR_SUFFIXES}
     users_files = set[Path]()
+    # Such a `--spec` is a benchmark's problem, as JSON, YAML or a folder, and no Python file.
     for file in filter(is_described_problem, map(Path, setup.spec_files)):
         raise HarnessError(
             f"--spec {file} cannot be sent to a cluster; `harness grade` can send it"
@@ -61,6 +62,7 @@ def pack(setup: Setup) -> Package:
         imported by, if any. Return where `path` and `start` are inside the archive.
         """
         needed = {file for file in _needed(path, start, module) if not is_ours(file)}
+        # `top_of` gives the outermost package that holds the path.
         package_parent = top_of(path).parent
         if module and all(file.is_relative_to(package_parent) for file in needed):
             start = package_parent  # it was found on `sys.path`, and needs nothing from `start`

@@ -33,7 +33,10 @@ def _indices(ptrs: TensorHandle, active: np.ndarray) -> np.ndarray:
 
 
 def install() -> None:
-    """Patch the interpreter. An address beyond 2^56 is left to Triton, which crashes on it."""
+    """Patch the interpreter. An address beyond 2^56 is left to Triton, which crashes on it.
+
+    Triton's own code also handles small tiles, and any load without an `other` of the loaded dtype.
+    """
 
     def load(self: Any, ptrs: Any, mask: Any, other: Any, *rest: Any, **kwargs: Any) -> Any:
         element = ptrs.get_element_ty()

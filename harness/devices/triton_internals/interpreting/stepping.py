@@ -81,6 +81,7 @@ class Stepper:
         known_edit_digests: The final `edit_digests` of each earlier run that edited the same
             statement.
         statements_run: The first run adds each statement to this set.
+        overrides: Puts this class's versions of the functions in place of the interpreter's.
         scopes: For each statement that ran in the first run, the variables as it first saw them.
         scopes_after: For each such statement, the variables after it first ran.
         operations: For each such statement, its operations in the trace, with those of its helpers.
@@ -155,8 +156,8 @@ class Stepper:
         """Run one statement, or reuse its step from the first run if its inputs are the same.
 
         Return an `if`'s or a `while`'s condition, a `for`'s iterable, a `return`'s value in a
-        tuple, and otherwise None. `digests` has None for each variable whose digest is not yet
-        computed.
+        tuple, and otherwise None. The statement's code leaves that in `scope[VALUE]`. `digests` has
+        None for each variable whose digest is not yet computed.
         """
         self.steps_taken += 1
         if self.steps_taken > self.max_steps:

@@ -90,7 +90,8 @@ def _visit_call(self: ast.NodeTransformer, node: ast.Call) -> ast.AST:
 def _loop(iterator: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
     """Yield the values of `iterator(*args)` in a kernel's `for`, with the type of its bounds.
 
-    Only `tl.static_range` gives constants. A `ProgramChoice` in force may leave out steps.
+    Only `tl.static_range` gives constants. A `ProgramChoice`, by which the harness runs only some
+    programs of a launch, may leave out steps of the loop too.
     """
     if iterator not in (range, tl.range):
         yield from iterator(*args, **kwargs)

@@ -14,7 +14,10 @@ _MAX_FORWARD_CALLS = 50_000
 
 
 def describe(value: Any) -> Any:
-    """Return an argument with a dict of facts in place of each tensor."""
+    """Return an argument with a dict of facts in place of each tensor.
+
+    For an int32 or int64 tensor, the facts include its maximum and, if it is small, its values.
+    """
     if isinstance(value, list | tuple):
         return list(map(describe, value))
     if isinstance(value, torch.UntypedStorage | torch.TypedStorage):  # `str` would list every byte

@@ -28,7 +28,7 @@ Range = tuple[float, float]  # the smallest and the largest value; both are NaN 
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Return whether the tensor's elements lie in memory just as its strides say."""
+    """Return whether the tensor has one of `DTYPES`, and lies in memory just as its strides say."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         return False
     is_wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
@@ -150,7 +150,10 @@ def _range_on_host(tensor: torch.Tensor) -> Range:
 
 
 def _start_finding_range(tensor: torch.Tensor) -> Callable[[], Range]:
-    """Have the device find the tensor's range, and return a function that waits for the answer."""
+    """Have the device find the tensor's range, and return a function that waits for the answer.
+
+    An empty or bool tensor is not read, and gets the range (0, 0).
+    """
     if not tensor.numel() or tensor.dtype == torch.bool:
         return lambda: (0, 0)
     if (span := span_of(tensor)) <= tensor.numel():  # `aminmax` need not copy a flat view
@@ -181,7 +184,7 @@ def range_of(tensor: torch.Tensor) -> Range:
 
 
 class RangeCache:
-    """A cache of tensors' ranges, each kept until its storage is written.
+    """A cache of tensors' ranges, each kept until a write to its storage is reported to `forget`.
 
     A model's weights are therefore not read again at every call.
     """

@@ -27,10 +27,10 @@ class Kernel(NamedTuple):
     """A Python function that stands in for one of aten's kernels."""
 
     op: str
-    name: str  # the function's own, by which FlagGems switches it off
+    name: str  # the function's name, by which FlagGems's `enable(unused=...)` switches it off
     import_name: str  # as "package.module:function", or empty if it has none
     library: str  # the name of its top-level module
-    path: str  # of that module
+    path: str  # the folder or file of that module
     takes_unused: bool  # whether the library has an `enable(unused=...)`
 
 
@@ -43,6 +43,8 @@ def _kernel_of(op: str, function: Any) -> Kernel:
     while isinstance(function, functools.partial):
         function = function.func
     module = getattr(function, "__module__", None) or ""
+    # `own` is the function's top-level package. `top` is the outermost imported package whose
+    # folder holds `own`, or else `own` itself.
     own = sys.modules.get(module.partition(".")[0])
     # FlagGems imports the folder of a GPU's own kernels as a top-level package, such as `hopper`.
     around = (sys.modules.get(folder.name) for folder in Path(_path_of(own)).parents[::-1])
@@ -131,11 +133,13 @@ class LibraryWatcher:
             return
         self._impl = None
         loader = import_from_harness(self._root, "service.in_program")
+        # `offered` is the implementation's function, and `adapted` wraps it to take aten's
+        # arguments.
         for op, (adapted, offered) in loader.kernels_of(impl, self._device).items():
             self._impl_functions[op] = self._noting(op, adapted, offered)
 
     def function_for(self, name: str, op: Any, device: str) -> Callable[..., Any]:
-        """Return what computes an overload on this type of device."""
+        """Return the function of `--impl` for the overload `name` on this device, or else `op`."""
         return self._impl_functions.get(name, op) if device == self._device else op
 
     @contextlib.contextmanager

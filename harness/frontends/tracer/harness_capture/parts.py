@@ -210,6 +210,7 @@ def axes_of(
     """Return the axes along which a call can be cut. An op that has no rule here has none.
 
     Parameters:
+        base_name: The op's name with no namespace, overload or in-place `_`, such as "addmm".
         named: The call's arguments by name, with the defaults of those that it leaves out.
         names: For each tensor, the name of its argument or result.
         shapes: The shapes of the inputs, and of the results that are to be judged.
@@ -299,7 +300,10 @@ def kept_lengths(
 
 
 def index_of_largest(bits: np.ndarray) -> tuple[int, ...]:
-    """Return the index of the element of floats with the largest magnitude, or of a NaN."""
+    """Return the index of the element of floats with the largest magnitude, or of a NaN.
+
+    `bits` holds the floats as unsigned integers.
+    """
     order = np.argsort(bits.strides)[::-1]  # going through memory in order is many times quicker
     in_memory = bits.transpose(order)
     # As unsigned integers the most negative float is the largest, and as signed the most positive.

@@ -22,6 +22,8 @@ from .host import RangeCache
 from .sampling import BUDGET_SHARES, Priority
 from .sites import CallSite, CallSiteFinder
 
+# These index `files.counts`: the running call's signature and site, the number of optimizer steps,
+# and the number of calls of the outermost `nn.Module`.
 _RUNNING, _SITE, _STEPS, _MODEL_CALLS = map(
     COUNTERS.index, ("signature", "site", "steps", "model_calls")
 )
@@ -72,7 +74,10 @@ class Recorder:
     def log_signature(
         self, op: str, tensors: Mapping[str, torch.Tensor], devices: list[str], kernel: Any
     ) -> int:
-        """Describe a new signature, and return its number."""
+        """Log a new signature, and return its number.
+
+        `kernel` is the `Kernel` of a library that overrides the op, or None.
+        """
         shapes = {n: [str(x.dtype).removeprefix("torch."), x.shape] for n, x in tensors.items()}
         number, self._signature_count = self._signature_count, self._signature_count + 1
         self.files.log(
@@ -131,6 +136,8 @@ class Recorder:
     def bytes_left(self, priority: Priority) -> float:
         """Return the bytes that a call of this priority may still write, or 0 if time is up."""
         share = BUDGET_SHARES[priority]
+        # `FIRST` is the first call of an op in some dtypes, or a signature's first to make a NaN or
+        # an infinity.
         # There are few first calls, and each stands for an op, so only the disk limits them.
         if priority is not Priority.FIRST and not self.has_time(share):
             return 0

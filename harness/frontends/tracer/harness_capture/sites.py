@@ -1,4 +1,4 @@
-"""Where in the program a call is made: its module, its line, its step, and in which pass.
+"""Where in the program a call is made: its `nn.Module`, its source line, and its pass.
 
 All of this is read from Python's stack, since forward hooks would change what some modules do.
 """

@@ -73,6 +73,7 @@ class SignatureDraft:
     ) -> None:
         self.definition, self.signature, self.dtype = definition, signature, signature.dtypes[0]
         self.uses = uses
+        # `below` is the end of a tensor's range of values, which only integer tensors have.
         self.placeholders = {
             tensor.name: placeholder(stored, uses.get(tensor.name, Use.ARITHMETIC))
             for tensor in signature.tensors
@@ -100,6 +101,7 @@ class SignatureDraft:
 
     def stored_values(self, tensor: TensorParameter) -> torch.Tensor | None:
         """Return the values that a tensor has in the user's example, if there is an example."""
+        # `stored_at` is the tensor's index among the example's flattened arguments.
         if tensor.stored_at is None or not self.definition.example:
             return None
         return self.definition.example(self.signature.number).leaves[tensor.stored_at].detach()
@@ -134,6 +136,7 @@ class SignatureDraft:
         tensors = []
         for tensor, plain in zip(self.signature.tensors_of(case), made, strict=True):
             plain = plain.clone(memory_format=torch.contiguous_format)
+            # A tensor with the domain `EXAMPLE` keeps its stored values.
             if tensor.name in self.placeholders and tensor.domain != Domain.EXAMPLE:
                 plain.fill_(self.placeholders[tensor.name])
             tensors.append(changes[tensor.name](plain) if tensor.name in changes else plain)

@@ -23,12 +23,14 @@ def guess_order(rows: torch.Tensor, use: Use, is_table: bool) -> dict[str, Any]:
         is_table: Whether it is a vector of floats whose length no other input shares, such as the
             edges of bins or a codebook. Those are often evenly spaced on purpose.
     """
+    # `SEARCHED` means that a binary search runs over the tensor, as in `searchsorted`.
     if Use.SEARCHED in use and rises(rows):
         return {"is_sorted": True}
     if Use.CLASS_LABEL in use or rows.shape[-1] < _MIN_SORTED_LENGTH:
         return {}
     if rises(rows):
         return {"is_sorted": True} if is_table or not is_evenly_spaced(rows) else {}
+    # In these uses the values decide what is read or written, as indices and lengths do.
     if use & ADDRESSING_USES and _are_sorted_up_to_padding(rows):
         return {"is_sorted": True, "has_padding_last": True}
     return {}
