@@ -25,8 +25,7 @@ def write(as_json: bool, run: str | None, out: Path, store: str | None) -> int:
     source = find_run(folder, run) if run else next(reversed(checks), None)
     if source is None:
         raise HarnessError(f"{folder} has no {f'run {run}' if run else 'check'}")
-    settings = source.settings
-    is_partial = not source.complete or bool(settings.failed or settings.shape)
+    is_partial = not source.complete or source.has_users_cases
     if is_partial:
         warn([f"run {source.id} judged only some cases, so more may fail, and no entry is removed"])
     # The base version of `--against` is not the code whose failures are to be listed.

@@ -155,7 +155,7 @@ def is_device_assert(message: str) -> bool:
 
 def mentions_ascend(message: str) -> bool:
     """Return whether a failed import names Ascend's software."""
-    return "npu" in message.lower() or "ascend" in message.lower()
+    return bool(re.search(r"(?<![a-z])(lib)?npu|ascend", message.lower()))  # "input" is no NPU
 
 
 def is_followed_by_advice(first_line: str) -> bool:

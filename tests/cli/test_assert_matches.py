@@ -186,3 +186,11 @@ def test_a_dim_of_size_one_keeps_its_stride():
     harness.assert_matches(torch.sin, torch.sin, heads)
     with pytest.raises(AssertionError, match="wrong_value"):
         harness.assert_matches(copy_rows, torch.clone, heads.detach())
+
+
+def test_ctrl_c_during_the_call_is_no_fault_of_the_kernel():
+    def interrupted(x):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        harness.assert_matches(interrupted, torch.relu, torch.randn(4, device=DEVICE))

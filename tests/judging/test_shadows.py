@@ -390,3 +390,13 @@ def test_the_gradient_of_a_random_op_is_judged_by_finite_differences(reference, 
     spec = Op("noisy", lambda x: reference(x), {"x": "M N"}, dtypes=["float32"])
     case = spec.inputs.signatures[0].case("float32", {"M": 8, "N": 33}).replace(scenario="gradient")
     assert judge(FunctionUnderTest(spec, function, adapter_for("cpu")), case).status == status
+
+
+def test_a_dropout_that_is_switched_off_keeps_every_element_even_with_a_rate_of_1():
+    def dropout(x):
+        return torch.native_dropout(x, 1.0, False)
+
+    spec = Op("dropout", dropout, {"x": "M N"}, dtypes=["float32"])
+    assert verdict(spec, dropout, M=4, N=8).status == "pass"
+    dropped = verdict(spec, lambda x: (x.clone(), torch.zeros_like(x).bool()), M=4, N=8)
+    assert dropped.fault("wrong_value")

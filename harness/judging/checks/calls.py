@@ -142,6 +142,8 @@ def attempt(under_test: FunctionUnderTest) -> Iterator[ProgramBudget]:
         ):
             yield budget
             under_test.adapter.synchronize()
+    except KeyboardInterrupt:  # the Python API runs in the user's process, which gets Ctrl-C
+        raise
     except SystemExit as error:
         outcome = failed(Kind.CRASH, f"the call exits, with status {error.code}")
         raise CaseEndedError(outcome) from None

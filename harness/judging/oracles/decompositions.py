@@ -51,7 +51,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """Compute `native_dropout` with its random mask as a step of its own."""
     if train is False or not 0 < p < 1:
         factor = 1.0 if train is False or p == 0 else 0.0
-        return x * factor, torch.full_like(x, p < 1, dtype=torch.bool)
+        return x * factor, torch.full_like(x, bool(factor), dtype=torch.bool)
     kept = torch.empty_like(x).bernoulli_(1 - p)
     return x * kept * (1 / (1 - p)), kept.bool()
 
