@@ -1,5 +1,6 @@
 """Triton's interpreter, made to behave as a GPU does."""
 
+import inspect
 import sys
 from types import SimpleNamespace
 
@@ -198,14 +199,15 @@ def test_large_tiles_are_loaded_and_stored_as_triton_does(dtype, monkeypatch):
     offsets = random.integers(0, 1024, (64, 16), np.uint64).T  # with repeats, and not contiguous
     element = getattr(tl, "int8" if dtype == "bool" else dtype)
     mask = interpreter.TensorHandle(random.random((16, 64)) < 0.7, tl.int1)
+    policy = (None,) * (len(inspect.signature(builder.create_masked_store).parameters) - 4)
 
     def load_and_store():
         memory = values.copy()
         addresses = memory.ctypes.data + offsets * memory.itemsize
         pointers = interpreter.TensorHandle(addresses, tl.pointer_type(element))
         given = interpreter.TensorHandle(other, element)
-        loaded = builder.create_masked_load(None, pointers, mask, given, None, None, False)
-        builder.create_masked_store(None, pointers, given, mask, None, None)
+        loaded = builder.create_masked_load(None, pointers, mask, given, *policy, False)
+        builder.create_masked_store(None, pointers, given, mask, *policy)
         return loaded.data.tobytes(), memory.tobytes()
 
     expected = load_and_store()

@@ -149,10 +149,10 @@ def install(vendor: Vendor) -> None:
             turn = np.zeros_like(waiting)
             turn.flat[lanes[np.unique(ptrs.data.flat[lanes], return_index=True)[1]]] = True
             before = self.create_masked_load(
-                ptrs, active := TensorHandle(turn, tl.int1), before, None, None, False
+                ptrs, active := TensorHandle(turn, tl.int1), before, *no_cache_policy, False
             )
             after = value if is_exchange else self.create_fadd(before, value)
-            self.create_masked_store(ptrs, after, active, None, None)
+            self.create_masked_store(ptrs, after, active, *no_cache_policy)
             waiting &= ~turn
         return before
 
@@ -194,6 +194,8 @@ def install(vendor: Vendor) -> None:
     builder = InterpreterBuilder
     load = patch(builder, "create_masked_load", masked_load, "ptrs", "mask", "other")
     store = patch(builder, "create_masked_store", masked_store, "ptrs", "value", "mask")
+    # Triton 3.9 has one parameter for the cache policy, after the mask. Earlier versions have two.
+    no_cache_policy = (None,) * (len(inspect.signature(store).parameters) - 4)
     if hasattr(builder, "create_tensor_pointer_load"):  # later, block pointers are plain Python
         original_block_load = patch(builder, "create_tensor_pointer_load", block_load, "ptr")
     padded_load = patch(builder, "create_descriptor_load", descriptor_load, "desc")
