@@ -12,6 +12,7 @@ from nights import store_night, store_sweep
 
 from harness.cli.reporting import write_report
 from harness.runs.regression.culprits import Culprit, save
+from reports.page import Section, write_page
 from reports.plots import Plot, _figure
 
 browser, page, downloaded = browsing.browser, browsing.page, browsing.downloaded
@@ -193,3 +194,11 @@ def test_a_legend_takes_no_row_of_panels(ops, rows):
     figure = _figure(plot, plot.points)
     assert figure.axes[0].get_gridspec().nrows == rows
     assert [text.get_text() for text in figure.legends[0].texts] == ["mine", "float32"]
+
+
+def test_a_long_case_id_does_not_push_the_last_column_out_of_sight(tmp_path, page):
+    table = pd.DataFrame({"case_id": ["loss/" + "contiguous+" * 20], "detail": ["it is off " * 9]})
+    file = write_page(tmp_path / "page.html", "", [], [], [Section("Cases", [], table)])
+    page.set_viewport_size({"width": 1200, "height": 800})
+    page.goto(file.as_uri())
+    assert page.locator(".scroll").evaluate("box => box.scrollWidth <= box.clientWidth")
