@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from ..devices import emulation, jit_libraries
-from ..devices.emulation.host import OnTheHost
+from ..devices.emulation.host import on_the_host_unless
 from ..devices.triton_internals import hooks
 from ..devices.triton_internals.autotuning import watching_configs
 from ..devices.triton_internals.interpreting.progress import InterpreterProgress
@@ -130,7 +130,7 @@ class Server:
 
         If there is no GPU, the block runs on a fake one, whose tensors are on the CPU.
         """
-        device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
+        device = on_the_host_unless(self._adapter.on_gpu)
         imports_are_progress = on_each_import(self._progress.note_progress)
         with self._progress.running_implementation(event), imports_are_progress, device:
             yield

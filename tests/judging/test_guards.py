@@ -31,7 +31,8 @@ def test_a_new_tensor_may_be_enlarged(function):
     assert judged(function).status is Status.PASS
 
 
-def test_a_workspace_from_an_earlier_call_may_be_enlarged():
+def doubling_in_a_workspace():
+    """Return a function that keeps the tensor of its first call, and resizes it in later ones."""
     kept = []
 
     def double(x):
@@ -39,6 +40,11 @@ def test_a_workspace_from_an_earlier_call_may_be_enlarged():
             kept.append(torch.empty_like(x))
         return kept[0].resize_(x.shape).copy_(x) * 2
 
+    return double
+
+
+def test_a_workspace_from_an_earlier_call_may_be_enlarged():
+    double = doubling_in_a_workspace()
     assert [judged(double, size).status for size in (3, 33)] == [Status.PASS] * 2
 
 
@@ -59,13 +65,7 @@ def test_an_operator_that_only_reads_an_input_is_not_blamed_for_changing_it():
 
 
 def test_a_workspace_from_a_guarded_call_may_be_enlarged_in_an_unguarded_one():
-    kept = []
-
-    def double(x):
-        if not kept:
-            kept.append(torch.empty_like(x))
-        return kept[0].resize_(x.shape).copy_(x) * 2
-
+    double = doubling_in_a_workspace()
     assert judged(double).status is Status.PASS
     with AllowingGrowth():
         assert torch.equal(double(torch.ones(999)), torch.full((999,), 2.0))

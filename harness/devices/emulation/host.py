@@ -1,5 +1,6 @@
 """Running code that asks for a GPU by name, as in `device="cuda"`, with tensors on the CPU."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -84,3 +85,8 @@ def extend_into_torch() -> None:
         return register(library, op_name, kernel, "CPU" if key in _GPU_KEYS else key, **options)
 
     torch.library.Library.impl = impl
+
+
+def on_the_host_unless(on_gpu: bool) -> contextlib.AbstractContextManager[Any]:
+    """Return the context for code that may ask for a GPU, which is `OnTheHost` if there is none."""
+    return contextlib.nullcontext() if on_gpu else OnTheHost()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...devices.emulation.host import OnTheHost
+from ...devices.emulation.host import on_the_host_unless
 from ...devices.vendors.adapters import Adapter
 from ...frontends.problems.convention import ready_call
 from ...frontends.problems.objects import is_defined_by_a_problem, opened
@@ -65,7 +65,7 @@ def _with_poisoned_buffers(prepared: PreparedProblemCase) -> list[torch.Tensor]:
     pairs = zip(poisoned, prepared.call.tensors, strict=True)
     copies = [lay_out(values, arg.layout) for values, arg in pairs]
     # With no GPU, `OnTheHost` sends the reference's `device="cuda"` to the CPU.
-    device = contextlib.nullcontext() if prepared.adapter.on_gpu else OnTheHost()
+    device = on_the_host_unless(prepared.adapter.on_gpu)
     with contextlib.suppress(Exception), device:
         returned = flatten(prepared.bind(prepared.spec.problem.reference, copies)())
         results = {name: as_tensor(returned[name]) for name in prepared.result_types}
@@ -227,7 +227,7 @@ class SolutionRunner:
         if reply.reuses_memory and not was_copying:
             return None
         results = self._results(reply, len(calls))
-        device = contextlib.nullcontext() if self._adapter.on_gpu else OnTheHost()
+        device = on_the_host_unless(self._adapter.on_gpu)
         # The solution's process is stopped meanwhile, so that it cannot slow the reference down.
         with self.process.frozen(), core.for_reference(), device:
             expected, reference_s = self._run_reference(calls, warm_ups, seed)

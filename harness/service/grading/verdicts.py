@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from ...devices.emulation.host import OnTheHost
+from ...devices.emulation.host import on_the_host_unless
 from ...frontends.problems.op import PreparedProblemCase
 from ...inputs.bits import bits_of
 from ...judging.checks.guards import HUGE, NAN
@@ -107,7 +107,7 @@ def passes_own_tolerance(prepared: PreparedProblemCase, results: Results) -> boo
     if shape_and_dtype_faults(prepared, results):
         return False
     names = iter(flatten(prepared.returned))
-    device = contextlib.nullcontext() if prepared.adapter.on_gpu else OnTheHost()
+    device = on_the_host_unless(prepared.adapter.on_gpu)
     with contextlib.suppress(Exception), torch.no_grad(), device:
         actual = tree_map(lambda leaf: results.get(next(names), leaf), prepared.returned)
         problem, workload = prepared.spec.problem, prepared.spec.inputs.workload(prepared.case)

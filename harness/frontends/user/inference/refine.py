@@ -23,14 +23,14 @@ from ..inputs import Definition
 from .draft import SignatureDraft
 from .floats import find_special_values, refine_floats
 from .guess import Guess
-from .integers import (
-    IntegerDomainFinder,
+from .integer_rules import (
     allow_empty_parts,
     keep_top_k_small,
     relate_lengths,
     tie_derived_values,
     widen_constant_integers,
 )
+from .integers import IntegerDomainFinder
 from .loops import loop_steps
 from .scalars import vary_scalars
 from .unexplained import keep_example_values

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ....devices.emulation.host import OnTheHost
+from ....devices.emulation.host import on_the_host_unless
 from ....devices.triton_internals import launch_calls
 from ....devices.vendors.adapters import Adapter
 from ....frontends.problems.convention import ModuleCaller, ready_call
@@ -65,7 +65,7 @@ class Solution:
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
         """Run the solution's code, and remember its line if it raises."""
-        device = contextlib.nullcontext() if self.adapter.on_gpu else OnTheHost()
+        device = on_the_host_unless(self.adapter.on_gpu)
         try:
             with self.progress.running_implementation(Event.CALLING), device:
                 yield
