@@ -29,6 +29,12 @@ def test_a_config_that_is_pruned_for_the_usual_case_is_run_on_another():
     assert "2 of 3 autotune configs. Its kernels prune 1 at every size" in note
 
 
+def test_the_summary_says_why_a_forced_config_did_not_run():
+    gave_way = passed((70, 70), pruned=(), config=2).replace(configs=(ConfigUse("kernel", 3, 3),))
+    (note,) = config_notes([passed((70, 70), pruned=(), config=1), gave_way])
+    assert "2 of 3 autotune configs. Of the rest, 1 did not fit the GPU" in note
+
+
 def test_every_config_is_run_although_all_the_listed_sizes_are_large():
     records = [passed((rows, 8192, 8192), pruned=()) for rows in (1, 64)]
     cases = config_cases(records, lambda case: case.numel, is_quick=True)

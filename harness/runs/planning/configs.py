@@ -60,6 +60,12 @@ def _unpruned_configs(record: Record) -> set[tuple[str, int]]:
     }
 
 
+def _forced_configs(record: Record) -> set[tuple[str, int]]:
+    """Return each kernel whose autotuner was told to run a config that it did not prune."""
+    forced = record.to_case().config
+    return {(kernel, number) for kernel, number in _unpruned_configs(record) if number == forced}
+
+
 def most_tiled_first(cases: Iterable[Case], work: Callable[[Case], int]) -> list[Case]:
     """Return the cases, sorted so that those that exercise a kernel's tiling most come first.
 
@@ -113,5 +119,10 @@ def config_notes(records: Iterable[Record]) -> Iterator[str]:
         total = sum({use.kernel: use.total for use in uses}.values())
         ran = {(use.kernel, use.number) for use in uses}
         note = f"{op} of {impl} was judged with {len(ran)} of {total} autotune configs."
-        pruned = total - len(ran.union(*map(_unpruned_configs, its_records)))
-        yield f"{note} Its kernels prune {pruned} at every size that was tried." if pruned else note
+        if pruned := total - len(ran.union(*map(_unpruned_configs, its_records))):
+            note += f" Its kernels prune {pruned} at every size that was tried."
+        # An autotuner runs another config in place of a forced one that it cannot use.
+        forced = set().union(*map(_forced_configs, its_records))
+        if replaced := len(forced - ran):
+            note += f" Of the rest, {replaced} did not fit the GPU or repeated an earlier config."
+        yield note
