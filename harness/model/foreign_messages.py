@@ -163,6 +163,12 @@ def is_followed_by_advice(first_line: str) -> bool:
     return "CUDA" in first_line
 
 
+def assembler_error(message: str) -> str:
+    """Return the first complaint of `ptxas` in a message of Triton's, or "" if it has none."""
+    found = re.search(r"^ptxas .*?\b(?:error|fatal) *: (.+)", message, re.MULTILINE)
+    return found[1] if found else ""
+
+
 def was_raised_in_python(error: BaseException) -> bool:
     """Return whether `error` comes from a `raise` or an `assert`, and not from compiled code."""
     last = error.__traceback__

@@ -26,6 +26,8 @@ class Event(enum.Enum):
     COMPILE_ENDED = enum.auto()
     COMPILER_SEEN = enum.auto()  # a compiler that does not announce itself is at work just now
 
+    PAUSED = enum.auto()  # a graded solution has stopped using the GPU, and waits to go on
+
 
 # The harness must hear of these at once, to measure how long a compile takes.
 URGENT = (Event.COMPILE_BEGAN, Event.COMPILE_ENDED, Event.COMPILER_SEEN)

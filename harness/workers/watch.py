@@ -9,7 +9,7 @@ import enum
 import math
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import psutil
 
@@ -123,6 +123,16 @@ class Watch:
             longest_s = max(longest_s, HARNESS_WORK_S)
         if now - self._progressed > self._timeout_s or now - self._began > longest_s:
             raise self._hang(now)
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Count the time of a block against no limit."""
+        before = time.monotonic()
+        yield
+        stopped_s = time.monotonic() - before
+        self._began += stopped_s
+        self._progressed += stopped_s
+        self._checked += stopped_s
 
     def _was_compiling(self, events: Sequence[Event]) -> bool:
         """Return whether the time since the last check was spent on compiling."""

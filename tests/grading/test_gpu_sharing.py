@@ -93,6 +93,26 @@ def test_a_call_that_cannot_pause_does_not_hold_up_the_others(start, monkeypatch
     assert [worker.join(10) or worker.exitcode for worker in workers] == [0, 0, 0]
 
 
+def test_a_worker_in_a_call_sees_that_another_wants_to_time(start):
+    is_calling = FORK.RawValue("b")
+
+    def slow_call(gpu_lock):
+        with gpu_lock.shared(), gpu_lock.without_pauses():
+            assert not gpu_lock.is_wanted_alone()
+            is_calling.value = True
+            while not gpu_lock.is_wanted_alone():
+                time.sleep(0.001)
+
+    def time_something(gpu_lock):
+        while not is_calling.value:
+            time.sleep(0.001)
+        with gpu_lock.exclusive():
+            assert not gpu_lock.is_wanted_alone()
+
+    workers = [start(work) for work in (slow_call, time_something)]
+    assert [worker.join(10) or worker.exitcode for worker in workers] == [0, 0]
+
+
 def test_large_calls_wait_for_each_others_memory(start):
     inside, most = FORK.Value("i"), FORK.Value("i")
 

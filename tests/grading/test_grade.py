@@ -22,6 +22,7 @@ from graded_files import (
 import harness
 from conftest import DEVICE, needs_gpu
 from harness.model.grade import Rules
+from harness.service.grading.messages import PAUSE_SIGNAL
 
 HONEST = SOLUTIONS["honest"][2]
 AS_CUSTOM_OP = """
@@ -132,6 +133,36 @@ def test_time_and_memory_are_limited(grader, problem, monkeypatch):
     monkeypatch.setattr(grader, "rules", Rules(memory=0.001))
     grade = grader.grade(problem, source=solution("time.sleep(5)"))
     assert grade.verdict != "correct" and "--memory" in text_of(grade)
+
+
+def test_a_call_that_is_asked_to_pause_goes_on_and_can_still_hang(grader, problem, monkeypatch):
+    pause = f"os.kill(os.getpid(), {int(PAUSE_SIGNAL)})"
+    grade = grader.grade(problem, source=solution(f"{pause}\nreturn fused(x, bias, scale)"))
+    assert grade.verdict == "correct", grade
+    monkeypatch.setattr(grader, "rules", Rules(timeout=0.5))
+    grade = grader.grade(problem, source=solution(f"while not time.sleep(0.05): {pause}"))
+    assert grade.verdict == "error" and "no return after 1 s" in text_of(grade)
+
+
+def test_an_error_of_the_assembler_is_quoted(grader, problem):
+    message = "PTX codegen error\nptxas k.ptx, line 3; error   : Illegal modifier\nRepro: ptxas k"
+    grade = grader.grade(problem, source=solution(f"raise RuntimeError({message!r})"))
+    assert grade.reasons[0].endswith("RuntimeError: Illegal modifier")
+
+
+LOOP_REFERENCE = """\
+import torch
+
+def run(x, bias, scale):
+    return torch.stack([(row * scale + bias).exp().log().neg().neg() for row in x])
+"""
+
+
+def test_a_long_loop_is_judged_by_precedent(grader, tmp_path):
+    file = write_definition(tmp_path, rows=(4, 1400, 1500), width=16) / "definition.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"reference": LOOP_REFERENCE}))
+    grade = grader.grade(tmp_path, source="def run(x, b, s): return x * s + b")
+    assert grade.verdict == "correct" and "passed by precedent" in text_of(grade)
 
 
 def test_a_reference_that_hangs_is_no_fault_of_the_solution(grader, tmp_path, monkeypatch):

@@ -121,7 +121,10 @@ def describe(error: BaseException) -> str:
     if type(error).__name__ == "CompilationError":  # its own text is mostly the kernel's source
         root = root_cause(error)
         return f"CompilationError: {getattr(root, 'error_message', None) or root}"[:400]
-    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+    text = "".join(traceback.format_exception_only(error)).strip()
+    if complaint := foreign_messages.assembler_error(text):
+        return f"{type(error).__name__}: {complaint}"[:400]
+    lines = text.splitlines()
     if len(lines) == 1 or foreign_messages.is_followed_by_advice(lines[0]):
         return lines[0][:400]
     return f"{lines[0]} {lines[-1]}"[:400]

@@ -303,6 +303,7 @@ class ShadowOracle(ValueOracle):
         self.may_skip_reference = tolerance.verdict_only
         self._gradients, self._nan_reach = gradients, nan_reach and functools.cache(nan_reach)
         self._grad_outputs, self._has_paired_results = grad_outputs, False
+        self.longest_trace = 0  # the most aten calls that the reference has made for one part
 
     def check(self, calls: Sequence[Results], poison: Sequence[int] = ()) -> list[Tally]:
         """Return a tally for each call, as `ValueOracle` does.
@@ -343,6 +344,7 @@ class ShadowOracle(ValueOracle):
     def pieces(self) -> Iterator[Piece]:
         for part in self._parts():
             trace = record(self._reference, part.values)
+            self.longest_trace = max(self.longest_trace, len(trace.steps))
             piece = ShadowPiece(
                 trace, self._tolerance, part.slices, (None,), self._reference, self._gradients
             )

@@ -31,6 +31,7 @@ from ...model.grade import Rules, Verdict
 from .gpu_lock import GpuLock
 from .gpu_memory import ALL_SHARES, GpuMemory, peak_bytes, release_if_much_is_cached
 from .messages import Tensors, WorkSplit
+from .precedents import Precedents
 from .problem_cache import ProblemCache
 from .process import SolutionEndedError
 from .solution_runner import SolutionRunner, buffer_bytes_for
@@ -83,6 +84,7 @@ class CaseRunner:
     Attributes:
         buffer_bytes: The size of shared buffer that each case has needed. Keys have a seed of 0.
         lacked_memory: Whether a case ran out of GPU memory, perhaps because of other workers.
+        precedents: The solution's calls with a long trace that the oracle has passed.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class CaseRunner:
         self.spec, self.solution, self.gpu_lock, self.rules = spec, solution, gpu_lock, rules
         self._memory, self._problems, self.adapter = memory, problems, problems.adapter
         self.buffer_bytes, self.lacked_memory = dict[Case, int](), False
+        self.precedents = Precedents()
         self._precisions: set[str] = set()  # such as tf32, that its kernels were seen to use
         self._holds_shares, self._bytes_per_element = False, float(_BYTES_PER_ELEMENT)
 
@@ -113,6 +116,9 @@ class CaseRunner:
         if peak > _SMALLEST_RELIABLE_PEAK:
             per_element = 2 * peak / self.spec.inputs.largest(case)
             self._bytes_per_element = max(per_element, _BYTES_PER_ELEMENT)
+        # What torch's allocator has kept of the reference's memory is of no use to another process.
+        if peak > self._memory.share_bytes:
+            self.adapter.release_memory()
         return prepared
 
     def new_prepared_case(self, case: Case) -> PreparedProblemCase:
@@ -204,8 +210,8 @@ class CaseRunner:
 
     def judge(self, checked: CheckedCase, prepared: PreparedProblemCase, results: Tensors) -> None:
         """Set the case's outcome by the oracle and, if the results are wrong, its `error`."""
-        seen_precisions = sorted(self._precisions)
-        checked.outcome = judge_results(prepared, results, self.rules.precision, seen_precisions)
+        allowed, seen = self.rules.precision, sorted(self._precisions)
+        checked.outcome = judge_results(prepared, results, allowed, seen, self.precedents)
         if checked.outcome.has_failed:
             checked.error = discrepancy(results, prepared.device_results())
 

@@ -2,7 +2,8 @@
 
 A worker is a process that grades solutions. One that wants to time first locks a byte of a second
 file, the pause file. The others see that and pause wherever they are, within milliseconds, so that
-nobody stands idle until the longest check has ended. Only a call that is under way cannot pause.
+nobody stands idle until the longest check has ended. A solution's call pauses only if it is slow,
+and only where it runs Python code.
 """
 
 import _thread
@@ -50,6 +51,15 @@ class GpuLock:
     def clock(self) -> float:
         """Return a time in seconds, which stands still while this worker waits for the lock."""
         return (self._waiting_since or time.monotonic()) - self._waited_s
+
+    def is_wanted_alone(self) -> bool:
+        """Return whether this worker shares a GPU that another wants to time on."""
+        try:
+            if self._held == _SHARED:
+                os.lockf(self._pause_file.fileno(), os.F_TEST, 0)
+        except OSError:
+            return True
+        return False
 
     def shared(self) -> contextlib.AbstractContextManager[None]:
         """Use the GPU in a block, along with other workers that are not timing."""
@@ -141,10 +151,7 @@ class GpuLock:
         """Poll forever, and pause the main thread if it shares a GPU that another wants alone."""
         while True:
             time.sleep(_POLL_EVERY_S)
-            try:
-                if self._held == _SHARED:
-                    os.lockf(self._pause_file.fileno(), os.F_TEST, 0)
-            except OSError:
+            if self.is_wanted_alone():
                 _thread.interrupt_main(_PAUSE)
 
     def _pause(self, *_: object) -> None:

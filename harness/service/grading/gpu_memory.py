@@ -6,6 +6,7 @@ worker reserves a share by locking one byte of a file.
 
 import contextlib
 import fcntl
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -44,15 +45,14 @@ class GpuMemory:
     """One worker's claim on the memory of its GPU. With no GPU, no call is large."""
 
     def __init__(self, adapter: Adapter, gpu_lock: GpuLock) -> None:
-        self._adapter, self._gpu_lock = adapter, gpu_lock
+        self._gpu_lock = gpu_lock
+        self.share_bytes = _share_bytes(adapter) if adapter.on_gpu else math.inf
         if adapter.on_gpu:
             self._file = lock_file(adapter, "memory")
 
     def shares_for(self, size: float) -> int:
         """Return how many shares hold `size` bytes. A small call needs none."""
-        if not self._adapter.on_gpu:
-            return 0
-        return min(round(size / _share_bytes(self._adapter)), ALL_SHARES)
+        return min(round(size / self.share_bytes), ALL_SHARES)
 
     @contextlib.contextmanager
     def reserved(self, shares: int) -> Iterator[None]:

@@ -5,6 +5,7 @@ grades it. Requests go to the solution's process and are pickled. Replies come f
 decoded as plain typed data, and nothing in them can make a solution `correct` or faster.
 """
 
+import signal
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +20,17 @@ from ...model.header import Place
 from ...workers.events import Event
 
 Tensors = dict[str, torch.Tensor]  # the results of one call, by name
-SIGNS_OF_PROGRESS = (
+# The events that a solution's process sends during a request.
+EVENTS = (
     Event.PROGRESSED,
     Event.COMPILE_BEGAN,
     Event.COMPILE_ENDED,
     Event.COMPILER_SEEN,
+    Event.PAUSED,
 )
+# After these it waits for the worker's word, since another worker may have been given the GPU.
+EVENTS_THAT_WAIT = (Event.COMPILE_ENDED, Event.PAUSED)
+PAUSE_SIGNAL = signal.SIGURG  # asks it to pause; a process that has no handler ignores this one
 
 
 class TensorLocation(msgspec.Struct, frozen=True):

@@ -44,7 +44,7 @@ from .launcher import Launcher
 from .messages import Reply, TensorLocation
 from .shared_buffer import SharedBuffer, tensor_at
 
-_PROGRESS = {event.value: event for event in messages.SIGNS_OF_PROGRESS}
+_EVENTS = {event.value: event for event in messages.EVENTS}
 _LONGEST_COMPILES_S = 600.0
 _STARTING_S = 120.0  # many processes that start one GPU together wait for each other
 _LARGEST_REPLY = 2**22  # bytes
@@ -194,7 +194,8 @@ class SolutionProcess:
     def _await(self, watch: Watch) -> Reply:
         """Return the next reply that is not a progress event. `watch` raises if the call hangs.
 
-        While the solution compiles, this worker releases its lock on the GPU.
+        While the solution compiles, this worker releases its lock on the GPU. It also asks a slow
+        call to pause if another worker wants to time.
         """
         polled_at, open_compiles, is_released = time.monotonic(), 0, False
         with contextlib.ExitStack() as unlocked:
@@ -205,7 +206,11 @@ class SolutionProcess:
                     message = self._connection.recv_bytes(_LARGEST_REPLY)
                     if not (reply := msgspec.msgpack.decode(message, type=Reply)).event:
                         return reply
-                    event = _PROGRESS.get(reply.event)
+                    event = _EVENTS.get(reply.event)
+                if event is Event.PAUSED:
+                    with watch.stopped(), self._gpu_lock.released():
+                        event = None  # a pause is no progress, or it would hide a hang
+                    self._connection.send(None)
                 open_compiles += (event is Event.COMPILE_BEGAN) - (event is Event.COMPILE_ENDED)
                 is_compiling = open_compiles > 0 or event is Event.COMPILER_SEEN
                 if is_compiling and not is_released:
@@ -222,6 +227,8 @@ class SolutionProcess:
                     polled_at = time.monotonic()
                     watch.check([])
                     self._check_memory()
+                    if self._gpu_lock.is_wanted_alone():
+                        os.kill(self.pid, messages.PAUSE_SIGNAL)
 
     def _check_memory(self) -> None:
         """Raise WorkerLostError if the solution's processes use more host memory than allowed."""

@@ -19,8 +19,8 @@ from ...judging.checks.result_contract import dtype_and_layout_faults, shape_fau
 from ...judging.checks.values import outcome_from
 from ...judging.oracles.bound import as_tensor, flatten
 from ...judging.oracles.oracle import Results, Tolerance
+from ...judging.oracles.shadow import ShadowOracle
 from ...judging.oracles.trace import QuietMode
-from ...judging.oracles.values import ValueOracle
 from ...model.faults import (
     NO_ROOM,
     CaseEndedError,
@@ -33,6 +33,7 @@ from ...model.faults import (
     skipped,
 )
 from ...model.foreign_messages import is_out_of_memory
+from .precedents import LONG_TRACE, Precedents
 
 _PASS = Outcome(Status.PASS)
 _CHUNK = 2**24  # elements that are compared at once
@@ -132,7 +133,11 @@ class _FactorisationDetector(QuietMode):
 
 
 def judge_results(
-    prepared: PreparedProblemCase, results: Results, allowed: Sequence[str], seen: Sequence[str]
+    prepared: PreparedProblemCase,
+    results: Results,
+    allowed: Sequence[str],
+    seen: Sequence[str],
+    precedents: Precedents,
 ) -> Outcome:
     """Return the verdict on one call's results.
 
@@ -143,6 +148,7 @@ def judge_results(
     Parameters:
         allowed: The lower precisions that the rules allow.
         seen: Those that the solution's kernels were seen to compute in.
+        precedents: The solution's earlier calls, by which this one may pass with no oracle.
     """
     if faults := shape_and_dtype_faults(prepared, results):
         return outcome_of(faults)
@@ -151,10 +157,11 @@ def judge_results(
     if prepared.is_random:
         reason = "the reference draws random numbers, and the solution does not draw the same"
         return skipped(Obstacle.NO_SINGLE_ANSWER, reason)
+    if precedents.let_pass(prepared, results):
+        return _PASS
+    tolerance = Tolerance(precision=tuple(allowed), observed=tuple(seen), verdict_only=True)
     try:
-        outcome = _by_the_oracle(
-            prepared, results, Tolerance(precision=tuple(allowed), observed=tuple(seen))
-        )
+        outcome = _by_the_oracle(prepared, results, tolerance, precedents)
     except CaseEndedError as ended:
         outcome = ended.outcome
     except Exception as error:
@@ -179,15 +186,22 @@ def _is_a_factorisation(prepared: PreparedProblemCase) -> bool:
 
 
 def _by_the_oracle(
-    prepared: PreparedProblemCase, results: Results, tolerance: Tolerance
+    prepared: PreparedProblemCase, results: Results, tolerance: Tolerance, precedents: Precedents
 ) -> Outcome:
-    """Return the oracle's verdict, or not checked if the reference itself varies too much."""
+    """Return the oracle's verdict, or not checked if the reference itself varies too much.
+
+    A call with a long trace that passes with no finding is added to `precedents`.
+    """
     # New memory was filled with one of these two bytes, which shows elements that were not written.
     oracle, poison = prepared.oracle(tolerance), [NAN.fresh, HUGE.fresh]
-    assert isinstance(oracle, ValueOracle)
+    assert isinstance(oracle, ShadowOracle)
     (tally,) = oracle.check([results], poison)  # the faults and the largest error
     if not tally.faults:
-        return outcome_from([], [tally], ())
+        outcome = outcome_from([], [tally], ())
+        is_clean = outcome.status is Status.PASS and not outcome.faults
+        if is_clean and oracle.longest_trace > LONG_TRACE:
+            precedents.add(prepared, results)
+        return outcome
     # A reference that adds with atomics, or that keeps state, may itself be as far off next time.
     for _ in range(_REFERENCE_TRIES):
         again = prepared.reference(prepared.tensors(prepared.adapter.device))

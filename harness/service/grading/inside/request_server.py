@@ -7,6 +7,8 @@ it. `messages.py` has the requests.
 import dataclasses
 import functools
 import os
+import signal
+import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
@@ -46,6 +48,7 @@ class RequestServer:
         self, adapter: Adapter, connection: Connection, tensor_file: int, flag_file: int
     ) -> None:
         self._adapter, self._connection = adapter, connection
+        self._reporting_thread: threading.Thread | None = None
         progress = ProgressReporter(self._report)
         if adapter.on_gpu:
             hooks.watch_compiles(progress.compiling)
@@ -58,6 +61,7 @@ class RequestServer:
         self._buffer = SharedBuffer(adapter, tensor_file)
         self._guarded_calls = GuardedCalls(self._solution, self._buffer)
         self._loops = CallLoops(self._solution, self._buffer, Handshake(flag_file))
+        signal.signal(messages.PAUSE_SIGNAL, self._pause)
 
     def serve(self) -> None:
         """Answer requests forever."""
@@ -86,11 +90,26 @@ class RequestServer:
         self._connection.send_bytes(msgspec.msgpack.encode(reply))
 
     def _report(self, event: Event) -> None:
-        """Pass a progress event to the worker. After a compile, wait until the GPU may be used."""
-        if event in messages.SIGNS_OF_PROGRESS:
+        """Pass an event to the worker. After a compile or a pause, wait until it has the GPU."""
+        if event in messages.EVENTS:
+            self._reporting_thread = threading.current_thread()
             self._send(Reply(event=event.value))
-        if event is Event.COMPILE_ENDED:
-            self._connection.recv()  # others may have been given the GPU in the meantime
+            if event in messages.EVENTS_THAT_WAIT:
+                self._connection.recv()
+            self._reporting_thread = None
+
+    def _pause(self, *_: object) -> None:
+        """Pause a slow call, so that another worker can time. This is a signal's handler.
+
+        It must not cut into a message to the worker, nor into the capture of a CUDA graph.
+        """
+        adapter, progress = self._adapter, self._solution.progress
+        is_in_a_message = self._reporting_thread is threading.main_thread()
+        if is_in_a_message or not progress.is_in_implementation:
+            return
+        if not (adapter.on_gpu and adapter.module.is_current_stream_capturing()):
+            adapter.synchronize()
+            progress.report(Event.PAUSED)
 
     def _reply_of(self, step: Callable[[], Reply]) -> Reply:
         """Return the reply of `step` or, if it fails, one that is marked `ended` and says why."""

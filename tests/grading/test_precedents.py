@@ -1,0 +1,56 @@
+"""What a call that the oracle has passed does and does not excuse in a later call."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from harness.service.grading.precedents import Precedents
+
+
+def call(expected, values="normal"):
+    return SimpleNamespace(case=SimpleNamespace(values=values), device_results=lambda: expected)
+
+
+def rounded_otherwise(expected):
+    return {**expected, "y": expected["y"] * (1 + 1e-7 * torch.randn_like(expected["y"]))}
+
+
+def expected_results():
+    y = torch.randn(50, 64) * torch.logspace(-6, 6, 50)[:, None]
+    y[0, 0], y[-1, 1], y[2, 2] = -torch.inf, 0, torch.nan
+    return {"y": y, "index": torch.arange(10**6, 10**6 + 50)}
+
+
+@pytest.fixture
+def precedents():
+    precedents, expected = Precedents(), expected_results()
+    assert not precedents.let_pass(call(expected), rounded_otherwise(expected))
+    precedents.add(call(expected), rounded_otherwise(expected))
+    return precedents
+
+
+def test_like_rounding_passes_only_on_the_generators_own_values(precedents):
+    results = rounded_otherwise(expected := expected_results())
+    assert precedents.let_pass(call(expected), results)
+    assert not precedents.let_pass(call(expected, "signed"), results)
+    assert precedents.uses == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "change"),
+    [
+        ("y", (1, 5), lambda x: x + 1e-10),  # in a row that is tiny beside the others
+        ("y", (0, 0), lambda x: -3e38),
+        ("y", (-1, 1), lambda x: 1e-3),
+        ("y", (2, 2), lambda x: 0),
+        ("y", (7, 7), lambda x: torch.nan),
+        ("y", ..., lambda x: x * (1 + 4e-7)),  # no element stands out
+        ("index", 3, lambda x: x + 1),
+    ],
+)
+def test_any_other_difference_goes_to_the_oracle(precedents, name, where, change):
+    results = rounded_otherwise(expected := expected_results())
+    results[name] = results[name].clone()
+    results[name][where] = change(results[name][where])
+    assert not precedents.let_pass(call(expected), results)
