@@ -75,7 +75,8 @@ def tests_of_review(review: Review) -> list[JUnitCase]:
         if row["gates"]:
             outcome = "failure"
         else:
-            outcome = "skipped" if row["verdict"] in ("unsure", "missing") else ""
+            has_passed = row["status"] == "pass" and row["verdict"] not in ("unsure", "missing")
+            outcome = "" if has_passed else "skipped"
         origin = f"since {row['since']}" if row["since"] and not row["bisected_commit"] else ""
         parts = [
             bisected_to(row),

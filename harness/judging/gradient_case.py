@@ -101,12 +101,20 @@ class PreparedGradientCase(PreparedCase):
 
     @functools.cached_property
     def call(self) -> Call:
-        """Return a call with the forward pass's arguments, and then each `grad_output`."""
-        grad_output_args = []
+        """Return a call with the forward pass's arguments, and then each `grad_output`.
+
+        The case gives the layout of the first `grad_output`. If that is not contiguous, the others
+        are stepped, which shows both a kernel that ignores their strides and one that takes the
+        first one's for all.
+        """
+        grad_output_args, first_index = [], len(self.forward.call.tensors)
+        first_layout = self.case.layout(first_index)
+        later_layout = "contiguous" if first_layout == "contiguous" else "stepped"
         for name, index in self.grad_outputs:
             result_type = self.forward.result_types[name]
             label = "grad_output" if name == RESULT else f"grad_output of {name}"
-            dtype, layout = str(result_type.dtype).removeprefix("torch."), self.case.layout(index)
+            dtype = str(result_type.dtype).removeprefix("torch.")
+            layout = first_layout if index == first_index else later_layout
             grad_output_args.append(
                 TensorArg(label, result_type.shape, dtype, layout, self.spec.grad_output_values)
             )

@@ -52,6 +52,31 @@ def test_neither_a_long_loop_nor_what_the_interpreter_lacks_is_a_fault(tmp_path,
     assert outcome.status == status
 
 
+BRANCH_IN_A_HELPER = """
+import torch, triton, triton.language as tl
+@triton.jit
+def magnitude(a):
+    if a < 0:
+        a = -a
+    return a
+@triton.jit
+def combine(a, b):
+    return magnitude(a) * tl.abs(b) * tl.where((a < 0) != (b < 0), -1.0, 1.0)
+@triton.jit
+def kernel(x_ptr, out_ptr):
+    tl.store(out_ptr, tl.reduce(tl.load(x_ptr + tl.arange(0, 16)), 0, combine))
+def prod(x):
+    kernel[(1,)](x, out := x.new_empty(()))
+    return out
+"""
+
+
+def test_a_helper_of_a_combining_function_may_branch(tmp_path):
+    (path := tmp_path / "branching.py").write_text(BRANCH_IN_A_HELPER)
+    cases = [load_specs()["prod"].case((16,)).replace(values="normal", seed=n) for n in range(4)]
+    assert {outcome.status for outcome in outcomes(path, cases)} == {"pass"}
+
+
 @pytest.mark.parametrize(("vendor", "tf32"), [("cpu", "fault"), ("rocm", "pass")])
 def test_scalars_float8_and_tf32_are_as_on_a_gpu(project, vendor, tf32):
     path = KERNELS / "gpu_types.py"

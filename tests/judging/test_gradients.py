@@ -97,3 +97,25 @@ def test_a_softmax_may_subtract_its_maximum_under_autograd():
     for seed in range(4):
         case = spec.case((65757,), 0).replace(values="masked", scenario="gradient", seed=seed)
         assert judge(FunctionUnderTest(spec, softmax, adapter_for("cpu")), case).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("strides_of_second", "expected"),
+    [
+        (lambda first, second: second.stride(), {"pass"}),
+        (lambda first, second: second.contiguous().stride(), {"pass", "fault"}),
+        (lambda first, second: first.stride(), {"pass", "fault"}),
+    ],
+)
+def test_a_later_results_grad_output_has_strides_of_its_own(strides_of_second, expected):
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x, 3 * x
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return 2 * first + 3 * second.as_strided(second.shape, strides_of_second(first, second))
+
+    spec = Op("both", lambda x: (2 * x, 3 * x), {"x": "M N"}, dtypes=["float32"])
+    assert statuses(spec, Both.apply) == expected

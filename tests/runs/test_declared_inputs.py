@@ -123,6 +123,7 @@ def test_a_known_failure_passes_only_in_a_run_that_could_show_it():
     assert now_passing([plain, large])
     assert not now_passing([plain])
     assert not now_passing([plain, large], failed=True)
+    assert not now_passing([plain, large], cases="mine.csv")
 
 
 def test_a_declared_size_that_the_op_lacks_is_noted(project):

@@ -1,12 +1,14 @@
 """Verdicts from night to night, on stored runs of a mock GPU."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 from nights import store_night
 
 from harness.model.settings import Settings
 from harness.runs.regression import reviews
+from reports import summaries
 
 CASE = "prod/float32/1/normal"
 
@@ -133,6 +135,13 @@ def test_faults_and_errors(night):
         *[("error grown", False, "commit4")] * 2,
         ("same", False, ""),
     ]
+
+
+def test_junit_shows_a_fault_that_does_not_gate_as_skipped(night):
+    passing, failing = night("accuracy"), night("accuracy", wrong="0")
+    rows = [passing, failing, failing | {"gates": False}]
+    tests = summaries.tests_of_review(SimpleNamespace(rows=rows))
+    assert [test.outcome for test in tests] == ["", "failure", "skipped"]
 
 
 def test_two_runs_of_one_device_get_the_same_verdicts(project):

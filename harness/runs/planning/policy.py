@@ -50,7 +50,7 @@ class Policy:
     def __init__(self, settings: Settings, ops: Collection[str]) -> None:
         self._fail_on, self._exits_first = settings.fail_on, settings.exitfirst
         # `--failed` and `--shape` each limit a run to a few cases.
-        self._is_narrow = bool(settings.failed or settings.shape)
+        self._is_narrow = settings.has_users_cases
         file = settings.known_failures_file
         listed = (*settings.known_failures, *(known_failures.read(Path(file)) if file else ()))
         self.known = [_known_failure(entry, ops) for entry in listed]

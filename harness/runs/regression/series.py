@@ -280,6 +280,7 @@ class RunSeries:
             "what_changed": what_changed(assessment.earlier, record),
             "before_extra_bytes": before_bytes,
             "now_extra_bytes": now_bytes,
+            "status": str(record.status),
         }
 
     def _reported_verdict(self, case: AssessedCase) -> CaseVerdict:

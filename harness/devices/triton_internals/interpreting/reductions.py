@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,8 +21,24 @@ def _needs_scalars(operation: Any) -> bool:
 
 
 @functools.cache
-def _has_a_branch(function: Callable[..., Any]) -> bool:
-    return any(isinstance(node, ast.If | ast.IfExp) for node in ast.walk(syntax_tree_of(function)))
+def _has_a_branch(function: Callable[..., Any], callers: tuple[object, ...] = ()) -> bool:
+    """Return whether the function has an `if`, or calls a function of the user's that has one."""
+    nodes = list(ast.walk(syntax_tree_of(function)))
+    called = (_jit_function(node.func, function) for node in nodes if isinstance(node, ast.Call))
+    return any(isinstance(node, ast.If | ast.IfExp) for node in nodes) or any(
+        _has_a_branch(helper, (*callers, function))
+        for helper in called
+        if helper and helper not in callers and not helper.__module__.startswith("triton.")
+    )
+
+
+def _jit_function(name: ast.expr, caller: Callable[..., Any]) -> Callable[..., Any] | None:
+    """Return the Python function behind a name such as `helpers.larger`, if it has `triton.jit`."""
+    first, *attributes = ast.unparse(name).split(".")
+    named = caller.__globals__.get(first)
+    for attribute in [*attributes, "fn"]:
+        named = getattr(named, attribute, None)
+    return named if inspect.isfunction(named) else None
 
 
 def _combined(
