@@ -18,6 +18,19 @@ _WARPS, _WARPS_PER_CORE = 4, 16
 _LINES = 8  # in a tile; a thread loads one vector of 16 bytes from each
 
 
+def _tiles_are_slower(geometry: RowGeometry) -> bool:
+    """Return whether tiles of rows would be partly empty, or would load too little at a time.
+
+    A backward op's first pass is only a sum, so it suffers less from either. In float32 its tiles
+    are the faster up to 32 rows.
+    """
+    # `inner` is the number of rows in one slab, and `vector` is how many of them one load covers.
+    is_partly_empty = geometry.inner != next_power_of_2(geometry.inner)
+    if geometry.family == "backward":
+        return is_partly_empty and (geometry.element_bytes == 2 or geometry.inner > _MOST_ROWS // 2)
+    return is_partly_empty or geometry.vector * geometry.element_bytes < 8
+
+
 def schedule(
     formula: KernelFormula, rows: RowView, geometry: RowGeometry, target: Target
 ) -> Launches | None:
@@ -26,12 +39,9 @@ def schedule(
     The table is the tuning table. None is also returned if there are more rows than the GPU runs
     programs at once. `Launches` is the launches, with the number of scratch elements they need.
     """
-    # `inner` is the number of rows in one slab, and `vector` is how many of them one load covers.
     inner, slab_count = geometry.inner, geometry.rows // geometry.inner
-    # Otherwise a tile of rows is full, and its threads load 8 bytes or more.
-    tiles_are_poor = geometry.vector * geometry.element_bytes < 8 or inner != next_power_of_2(inner)
     is_large = geometry.nbytes >= max(CACHED_BYTES, slab_count * _LEAST_SLAB_BYTES)
-    if not (inner <= _MOST_ROWS and tiles_are_poor and is_large):
+    if not (inner <= _MOST_ROWS and _tiles_are_slower(geometry) and is_large):
         return None
     programs = target.cores * _WARPS_PER_CORE // _WARPS
     positions = _WARPS * target.warp_size * 16 // geometry.element_bytes

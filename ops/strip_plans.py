@@ -43,7 +43,7 @@ def _sizes(geometry: RowGeometry) -> StripSizes | None:
         return None
     is_half, is_backward = geometry.element_bytes == 2, geometry.family == "backward"
     positions = _CACHE_LINE_BYTES // geometry.element_bytes
-    most_lines = 700 if is_half and not is_backward else 512
+    most_lines = 768 if is_half and not is_backward else 512
     # 16 groups halve the number of lines. A line must also be as long as a slab's unaligned ends.
     needs_16 = geometry.length > 8 * most_lines or 8 * geometry.inner < slabs.ALIGN.value
     groups = 16 if needs_16 else 8

@@ -138,10 +138,16 @@ def test_slabs_are_right_when_read_as_flat_arrays(ops, internals, monkeypatch):
     x[0, : shape[1] - 1, 0], x[-1, -1, -1], x[1, 0, 0] = -torch.inf, torch.nan, 9
     with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
         y = ops.log_softmax(x, 1)
+        results = y, ops.logsumexp(x, 1)
+        g, y = g.half(), y.half()
+        grad_input = ops.log_softmax_backward(g, y, 1, g.dtype)
         assert not trial.kind
-        results = y, ops.logsumexp(x, 1), ops.log_softmax_backward(g, y, 1, x.dtype)
-    expected = x.log_softmax(1), x.logsumexp(1), g - y.exp() * g.sum(1, True)
+        ops.log_softmax_backward(g.float(), y.float(), 1, x.dtype)
+        assert trial.kind  # in float32, the table's tiles are faster for so few rows
+    expected = x.log_softmax(1), x.logsumexp(1)
     torch.testing.assert_close(results, expected, equal_nan=True, atol=1e-4, rtol=1e-4)
+    exact = g.double() - y.double().exp() * g.double().sum(1, True)
+    torch.testing.assert_close(grad_input, exact.half(), equal_nan=True)
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 19, 9), "float32"), ((2, 17, 5), "float16")])

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -141,7 +142,8 @@ def test_a_call_that_is_asked_to_pause_goes_on_and_can_still_hang(grader, proble
     assert grade.verdict == "correct", grade
     monkeypatch.setattr(grader, "rules", Rules(timeout=0.5))
     grade = grader.grade(problem, source=solution(f"while not time.sleep(0.05): {pause}"))
-    assert grade.verdict == "error" and "no return after 1 s" in text_of(grade)
+    # If pauses counted as progress, it would get at least 20 times the timeout.
+    assert grade.verdict == "error" and re.search(r"no return after \d s", text_of(grade))
 
 
 def test_an_error_of_the_assembler_is_quoted(grader, problem):
