@@ -164,7 +164,7 @@ def test_a_long_loop_is_judged_by_precedent(grader, tmp_path):
     file = write_definition(tmp_path, rows=(4, 1400, 1500), width=16) / "definition.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"reference": LOOP_REFERENCE}))
     grade = grader.grade(tmp_path, source="def run(x, b, s): return x * s + b")
-    assert grade.verdict == "correct" and "passed by precedent" in text_of(grade)
+    assert grade.verdict == "correct" and "1 of its calls passed by precedent" in text_of(grade)
 
 
 def test_a_reference_that_hangs_is_no_fault_of_the_solution(grader, tmp_path, monkeypatch):

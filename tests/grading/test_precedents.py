@@ -8,8 +8,9 @@ import torch
 from harness.service.grading.precedents import Precedents
 
 
-def call(expected, values="normal"):
-    return SimpleNamespace(case=SimpleNamespace(values=values), device_results=lambda: expected)
+def call(expected, is_listed=True, elements=1000):
+    spec = SimpleNamespace(inputs=SimpleNamespace(is_listed=lambda case: is_listed))
+    return SimpleNamespace(spec=spec, case=None, elements=elements, device_results=lambda: expected)
 
 
 def rounded_otherwise(expected):
@@ -25,16 +26,25 @@ def expected_results():
 @pytest.fixture
 def precedents():
     precedents, expected = Precedents(), expected_results()
-    assert not precedents.let_pass(call(expected), rounded_otherwise(expected))
+    assert not precedents.cover(call(expected), rounded_otherwise(expected))
     precedents.add(call(expected), rounded_otherwise(expected))
     return precedents
 
 
-def test_like_rounding_passes_only_on_the_generators_own_values(precedents):
+def test_like_rounding_passes_only_on_a_workload_that_is_as_large(precedents):
     results = rounded_otherwise(expected := expected_results())
-    assert precedents.let_pass(call(expected), results)
-    assert not precedents.let_pass(call(expected, "signed"), results)
-    assert precedents.uses == 1
+    assert precedents.cover(call(expected), results)
+    assert not precedents.cover(call(expected, is_listed=False), results)
+    assert not precedents.cover(call(expected, elements=999), results)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1 + 1e-5), (torch.bfloat16, 1.02)])
+def test_one_noisy_row_excuses_no_error_in_the_others(dtype, factor):
+    precedents, y = Precedents(), torch.randn(50, 64).to(dtype)
+    noisy = torch.cat([100 * y[:1], y[1:]])
+    precedents.add(call({"y": y}), {"y": noisy})
+    assert precedents.cover(call({"y": y}), {"y": y})
+    assert not precedents.cover(call({"y": y}), {"y": y * factor})
 
 
 @pytest.mark.parametrize(
@@ -53,4 +63,4 @@ def test_any_other_difference_goes_to_the_oracle(precedents, name, where, change
     results = rounded_otherwise(expected := expected_results())
     results[name] = results[name].clone()
     results[name][where] = change(results[name][where])
-    assert not precedents.let_pass(call(expected), results)
+    assert not precedents.cover(call(expected), results)

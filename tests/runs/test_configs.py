@@ -32,7 +32,7 @@ def test_a_config_that_is_pruned_for_the_usual_case_is_run_on_another():
 def test_the_summary_says_why_a_forced_config_did_not_run():
     gave_way = passed((70, 70), pruned=(), config=2).replace(configs=(ConfigUse("kernel", 3, 3),))
     (note,) = config_notes([passed((70, 70), pruned=(), config=1), gave_way])
-    assert "2 of 3 autotune configs. Of the rest, 1 did not fit the GPU" in note
+    assert "2 of 3 autotune configs. Its autotuners passed over 1," in note
 
 
 def test_every_config_is_run_although_all_the_listed_sizes_are_large():

@@ -124,5 +124,5 @@ def config_notes(records: Iterable[Record]) -> Iterator[str]:
         # An autotuner runs another config in place of a forced one that it cannot use.
         forced = set().union(*map(_forced_configs, its_records))
         if replaced := len(forced - ran):
-            note += f" Of the rest, {replaced} did not fit the GPU or repeated an earlier config."
+            note += f" Its autotuners passed over {replaced}, as they do if one does not fit."
         yield note

@@ -3,19 +3,24 @@
 The oracle replays each of the reference's ops several times. That takes half a minute for a
 reference that loops over 64 sequences and 32 heads, and a problem may list dozens of such
 workloads. So a call with a long trace that the oracle has passed becomes a *precedent*: it shows
-how far this solution's rounding differs from the reference's. A later call that differs little more
-passes too. Any other call goes to the oracle, so a precedent never makes a solution wrong.
+how far this solution's rounding differs from the reference's. A later workload that differs little
+more passes too. Any other call goes to the oracle, so a precedent never makes a solution wrong.
 """
+
+import math
 
 import torch
 
 from ...frontends.problems.op import PreparedProblemCase
-from ...inputs.domains import PLAIN
 from ...judging.oracles.bound import as_tensor
 from ...judging.oracles.oracle import Results
 
 LONG_TRACE = 2**13  # aten calls
 _MARGIN = 2  # a call may differ this many times as much as the precedents
+# Whatever the precedents show, the largest and the RMS difference may be at most so many times the
+# dtype's eps. Otherwise one ill-conditioned row would excuse errors in all the others.
+_CEILINGS_IN_HALF, _CEILINGS = (2.0, 0.5), (64.0, 16.0)
+_CHUNK = 2**22  # elements that are compared at once
 
 
 def _differences(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
@@ -25,51 +30,68 @@ def _differences(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     hides nothing in a small one. It is infinite where an integer, a zero, an infinity or NaN is
     not matched exactly.
     """
-    actual, expected = torch.atleast_1d(actual, expected.to(actual.device))
-    is_same = (actual == expected) | (actual.isnan() & expected.isnan())
-    shares = torch.full_like(is_same, torch.inf, dtype=torch.float64)
-    if expected.is_floating_point():
-        sizes = expected.double().nan_to_num(0, 0, 0).abs()
-        scales = (sizes + sizes.square().mean(-1, keepdim=True).sqrt()) * (sizes > 0)
-        shares = (actual.double() - expected.double()).abs() / scales
-    shares = shares.nan_to_num(torch.inf, torch.inf).masked_fill(is_same, 0)
-    return torch.stack([shares.max(), shares.square().mean().sqrt()]).cpu()
+    length = expected.shape[-1] if expected.dim() else 1
+    rows = (x.reshape(-1, length).split(math.ceil(_CHUNK / length)) for x in (actual, expected))
+    largest = sum_of_squares = 0.0
+    for one, other in zip(*rows, strict=True):
+        other = other.to(one.device)
+        is_same = (one == other) | (one.isnan() & other.isnan())
+        shares = torch.full_like(is_same, math.inf, dtype=torch.float64)
+        if other.is_floating_point():
+            sizes = other.double().nan_to_num(0, 0, 0).abs()
+            scales = (sizes + sizes.square().mean(-1, keepdim=True).sqrt()) * (sizes > 0)
+            shares = (one.double() - other.double()).abs() / scales
+        shares = shares.nan_to_num(math.inf, math.inf).masked_fill(is_same, 0)
+        largest = max(largest, float(shares.max()))
+        sum_of_squares += float(shares.square().sum())
+    return torch.tensor([largest, math.sqrt(sum_of_squares / expected.numel())], device="cpu")
+
+
+def _ceilings(dtype: torch.dtype) -> torch.Tensor:
+    """Return the most that `_differences` may give in a call that passes by precedent."""
+    eps = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
+    return eps * torch.tensor(_CEILINGS_IN_HALF if dtype.itemsize == 2 else _CEILINGS, device="cpu")
+
+
+def _measured(prepared: PreparedProblemCase, results: Results) -> dict[str, torch.Tensor]:
+    """Return the `_differences` of each result, or nothing if the call cannot be compared so.
+
+    It must be one of the problem's workloads, with results in dtypes that torch can compute with.
+    """
+    expected = {name: as_tensor(x) for name, x in prepared.device_results().items()}
+    has_float8 = any(x.is_floating_point() and x.itemsize == 1 for x in expected.values())
+    if has_float8 or not prepared.spec.inputs.is_listed(prepared.case):
+        return {}
+    return {name: _differences(results[name], x) for name, x in expected.items() if x.numel()}
 
 
 class Precedents:
-    """How far one solution's results were from the reference's, in the calls that are precedents.
+    """What one solution's precedents allow in its later calls.
 
     Attributes:
         uses: The number of calls that have passed by precedent.
     """
 
     def __init__(self) -> None:
-        self._largest: dict[str, torch.Tensor] = {}  # `_differences`, by the result's name
+        self._allowed: dict[str, torch.Tensor] = {}  # `_differences`, by the result's name
+        self._least_elements = math.inf  # of a precedent's largest input
         self.uses = 0
-
-    def _measured(self, prepared: PreparedProblemCase, results: Results) -> dict[str, torch.Tensor]:
-        """Return the `_differences` of each result, or nothing if the call cannot be compared so.
-
-        That takes the generator's own values, and results in dtypes that torch can compute with.
-        """
-        expected = {name: as_tensor(x) for name, x in prepared.device_results().items()}
-        has_float8 = any(x.is_floating_point() and x.itemsize == 1 for x in expected.values())
-        if prepared.case.values != PLAIN or has_float8:
-            return {}
-        return {name: _differences(results[name], x) for name, x in expected.items() if x.numel()}
 
     def add(self, prepared: PreparedProblemCase, results: Results) -> None:
         """Make a call that the oracle has passed a precedent."""
-        for name, differences in self._measured(prepared, results).items():
-            finite = differences.nan_to_num(0, 0)  # an exact value that differs excuses no other
-            self._largest[name] = finite.maximum(self._largest.get(name, finite))
+        for name, differences in _measured(prepared, results).items():
+            allowed = (_MARGIN * differences).minimum(_ceilings(results[name].dtype))
+            self._allowed[name] = allowed.maximum(self._allowed.get(name, allowed))
+            self._least_elements = min(self._least_elements, prepared.elements)
 
-    def let_pass(self, prepared: PreparedProblemCase, results: Results) -> bool:
-        """Return whether every result of a call is as close to the reference's as is required."""
-        measured = self._measured(prepared, results) if self._largest else {}
-        passes = bool(measured) and all(
-            bool((differences <= _MARGIN * self._largest.get(name, 0)).all())
+    def cover(self, prepared: PreparedProblemCase, results: Results) -> bool:
+        """Return whether a call is as large as a precedent, and differs as little as is allowed.
+
+        A smaller call may have a tighter bound.
+        """
+        is_as_large = prepared.elements >= self._least_elements
+        measured = _measured(prepared, results) if is_as_large else {}
+        return bool(measured) and all(
+            bool((differences <= self._allowed.get(name, 0)).all())
             for name, differences in measured.items()
         )
-        self.uses += passes
-        return passes

@@ -157,7 +157,8 @@ def judge_results(
     if prepared.is_random:
         reason = "the reference draws random numbers, and the solution does not draw the same"
         return skipped(Obstacle.NO_SINGLE_ANSWER, reason)
-    if precedents.let_pass(prepared, results):
+    if precedents.cover(prepared, results) and passes_own_tolerance(prepared, results):
+        precedents.uses += 1
         return _PASS
     tolerance = Tolerance(precision=tuple(allowed), observed=tuple(seen), verdict_only=True)
     try:

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
+import torch
 from msgspec.structs import replace
 
 from ....devices.triton_internals import hooks, launch_calls
@@ -101,15 +102,28 @@ class RequestServer:
     def _pause(self, *_: object) -> None:
         """Pause a slow call, so that another worker can time. This is a signal's handler.
 
+        Inside a compiled function, Dynamo would trace it as the solution's code.
+        """
+        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+        callback = set_eval_frame(None)
+        try:
+            if self._can_pause():
+                self._adapter.synchronize()
+                self._solution.progress.report(Event.PAUSED)
+        finally:
+            set_eval_frame(callback)
+
+    def _can_pause(self) -> bool:
+        """Return whether stopping the main thread here would harmlessly stop the solution's call.
+
         It must not cut into a message to the worker, nor into the capture of a CUDA graph.
         """
-        adapter, progress = self._adapter, self._solution.progress
+        adapter, solution = self._adapter, self._solution
         is_in_a_message = self._reporting_thread is threading.main_thread()
-        if is_in_a_message or not progress.is_in_implementation:
-            return
-        if not (adapter.on_gpu and adapter.module.is_current_stream_capturing()):
-            adapter.synchronize()
-            progress.report(Event.PAUSED)
+        if is_in_a_message or not solution.progress.is_in_implementation:
+            return False
+        is_capturing = adapter.on_gpu and adapter.module.is_current_stream_capturing()
+        return not (is_capturing or solution.runs_in_another_thread())
 
     def _reply_of(self, step: Callable[[], Reply]) -> Reply:
         """Return the reply of `step` or, if it fails, one that is marked `ended` and says why."""

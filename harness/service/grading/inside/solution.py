@@ -8,6 +8,7 @@ import contextlib
 import importlib.util
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -117,6 +118,15 @@ class Solution:
         self.has_kernels = any(launch_calls.is_kernel(x) for m in its_modules for x in m.values())
         inherits = any(base.__name__ == "Model" for base in getattr(entry, "__mro__", ())[1:])
         return Reply(has_kernels=self.has_kernels, inherits=inherits)
+
+    def runs_in_another_thread(self) -> bool:
+        """Return whether its code is on the stack of a thread other than this one."""
+        return any(
+            frame.f_code.co_filename.startswith(self.folder)
+            for thread, innermost in sys._current_frames().items()
+            if thread != threading.get_ident()
+            for frame, _ in traceback.walk_stack(innermost)
+        )
 
     def has_built_an_extension(self) -> bool:
         return any(Path(os.environ["TORCH_EXTENSIONS_DIR"]).rglob("*.so"))
