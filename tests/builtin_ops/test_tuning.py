@@ -40,6 +40,8 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
             prepared.bind(getattr(ops, case.op), prepared.tensors(META))()
         assert len(trial.plans) > 2, case.id
         reached.add(tiles.entry_for(tiles.ShapeKind(*trial.kind), tiles.BUILT_IN))
+    # Only 2-byte rows are grouped, so an entry for that size leaves the general one as a fallback.
+    reached |= {kind._replace(bytes=0) for kind in reached if kind.layout == tiles.GROUPED}
     # These entries serve rows that would be packed, on a Triton that has no `tl.gather`.
     unpacked = {kind[:5] for kind in set(tiles.BUILT_IN) - reached}
     assert unpacked <= {("last dim", "short", "odd", False, False)}
