@@ -49,6 +49,7 @@ def test_a_tuple_may_hold_constants_and_have_field_names(tmp_path, body, argumen
     [
         ("tl.sum(tl.load(ptr + offs))", [6] * 4, "fault"),  # right only on the old values
         ("tl.load(ptr + pid - 1, pid > 0, 5.0)", [5] * 4, "fault"),  # and only on the new ones
+        ("tl.load(ptr, pid == 3, 5.0)", [5, 5, 5, 0], "fault"),  # only one program reads
         ("tl.sum(tl.where(offs == pid, tl.load(ptr + offs), 1.0))", [3, 4, 5, 6], "pass"),
     ],
 )

@@ -27,7 +27,7 @@ from ..oracles.bound import label_of
 from ..oracles.oracle import Results
 from ..prepared_case import PreparedCase
 from .calls import FunctionUnderTest, attempt
-from .guards import NAN, Allocations, Guarded, Poison
+from .guards import HUGE, NAN, Allocations, Guarded, Poison
 from .places import place_of
 from .result_contract import dtype_and_layout_faults, effect_faults, shape_fault
 from .side_streams import UNJOINED_STREAM, SideStreams
@@ -104,7 +104,8 @@ class GuardedCaller:
         self._versions = [tensor._version for tensor in tensors]
         # `masked` is the byte for masked lanes, and `around` the one beside the inputs.
         masked = 0 if self._under_test.tolerance.masked_lanes_are_zero else poison.masked
-        self._load_poison, self._race_log = LoadPoison(masked, poison.around), RaceLog()
+        self._load_poison = LoadPoison(masked, poison.around)
+        self._race_log = RaceLog(starts_with_new_values=poison.fresh == HUGE.fresh)
         draws = ForcedDraws(_FORCED_DRAWS if prepared.case.scenario == EXTREMES else 0)
         call = prepared.bind(self._under_test.function, tensors, generator)
         with self._load_poison, self._race_log, draws, attempt(self._under_test) as self._budget:

@@ -179,7 +179,7 @@ def _with_hints(
         fault = oracle.explain(fault, report.results)
     # A small excess over the bound may be rounding on these values. Only a large one suggests that
     # the function keeps state between calls.
-    if follows_a_pass and (tally.ratio or 0) > 100:
+    if follows_a_pass and (tally.ratio or 0) > 100 and not report.raced:
         fault = fault.with_hint("the call before it, with other values, was right")
     if report.raced:
         fault = fault.with_hint(RACE_HINT, may_race=True)

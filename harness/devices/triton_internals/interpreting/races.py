@@ -4,11 +4,13 @@ The interpreter runs programs one at a time, so each would see all that the earl
 GPU may give it either that or what the memory held before the launch, and a faulty kernel may rely
 on either: on the new values if it merges partial results, and on the old ones if it works in place.
 So the programs that read another's writes take turns. The first gets the old values, the second the
-new ones, and so on. A race fails a check only if it changes the result.
+new ones, and so on. In a case's second call they start with the new values, since there may be only
+one such program. A race fails a check only if it changes the result.
 """
 
 import ctypes
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -16,12 +18,14 @@ import numpy as np
 from .scoped import Scoped
 
 
+@dataclass
 class RaceLog(Scoped):
     """Records whether a program has read what another program of its launch wrote."""
 
     current: ClassVar["RaceLog"]
 
-    saw_a_race = False
+    starts_with_new_values: bool = False  # for the first program that does so
+    saw_a_race: bool = False
 
 
 RaceLog.current = RaceLog()
@@ -87,7 +91,7 @@ class Races:
                 if (raced := inside & (writers != 0) & (writers != self.program)).any():
                     RaceLog.current.saw_a_race = True
                     self._readers.add(self.program)
-                    if len(self._readers) % 2 == 0:
+                    if len(self._readers) % 2 == RaceLog.current.starts_with_new_values:
                         return None
                     old = offsets + np.uint64(written.before.ctypes.data)
                     return np.where(raced, old, addresses)
