@@ -61,7 +61,7 @@ def _unpruned_configs(record: Record) -> set[tuple[str, int]]:
 
 
 def _forced_configs(record: Record) -> set[tuple[str, int]]:
-    """Return each kernel whose autotuner was told to run a config that it did not prune."""
+    """Return each launched kernel with the config number that the case forces, unless pruned."""
     forced = record.to_case().config
     return {(kernel, number) for kernel, number in _unpruned_configs(record) if number == forced}
 

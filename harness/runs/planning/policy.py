@@ -49,8 +49,7 @@ class Policy:
 
     def __init__(self, settings: Settings, ops: Collection[str]) -> None:
         self._fail_on, self._exits_first = settings.fail_on, settings.exitfirst
-        # `--failed` and `--shape` each limit a run to a few cases.
-        self._is_narrow = settings.has_users_cases
+        self._has_users_cases = settings.has_users_cases
         file = settings.known_failures_file
         listed = (*settings.known_failures, *(known_failures.read(Path(file)) if file else ()))
         self.known = [_known_failure(entry, ops) for entry in listed]
@@ -133,7 +132,7 @@ class Policy:
         """
         judged = collections.defaultdict(list)
         for record in (record for record in records if record.status in JUDGED):
-            if self._is_narrow or (self._exits_first and record.gates(self._fail_on)):
+            if self._has_users_cases or (self._exits_first and record.gates(self._fail_on)):
                 return []
             judged[record.op].append(record)
         fixed = []

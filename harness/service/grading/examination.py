@@ -64,8 +64,8 @@ class Examination:
             verdict, reasons = Verdict.CHEATS, (str(cheat),)
         if uses := self._runner.precedents.uses:
             self._notes.append(
-                f"the reference has a long loop, so {uses} of its calls passed by precedent: they "
-                "differ from the reference about as little as calls that are within the bound"
+                f"{uses} of its calls passed by precedent, since the reference has a long loop: "
+                "they differ from it about as little as calls that are within the bound"
             )
         times = tuple(self._times) if verdict is Verdict.CORRECT else ()
         ratios = [each.reference_us / each.solution_us for each in times]

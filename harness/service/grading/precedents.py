@@ -4,7 +4,7 @@ The oracle replays each of the reference's ops several times. That takes half a 
 reference that loops over 64 sequences and 32 heads, and a problem may list dozens of such
 workloads. So a call with a long trace that the oracle has passed becomes a *precedent*: it shows
 how far this solution's rounding differs from the reference's. A later workload that differs little
-more passes too. Any other call goes to the oracle, so a precedent never makes a solution wrong.
+more passes too. Any other call goes to the oracle, so only the oracle ever rejects a call.
 """
 
 import math

@@ -24,7 +24,7 @@ class RaceLog(Scoped):
 
     current: ClassVar["RaceLog"]
 
-    starts_with_new_values: bool = False  # for the first program that does so
+    starts_with_new_values: bool = False  # whether the first such program reads the new values
     saw_a_race: bool = False
 
 
@@ -91,7 +91,8 @@ class Races:
                 if (raced := inside & (writers != 0) & (writers != self.program)).any():
                     RaceLog.current.saw_a_race = True
                     self._readers.add(self.program)
-                    if len(self._readers) % 2 == RaceLog.current.starts_with_new_values:
+                    is_like_the_first = len(self._readers) % 2 == 1
+                    if is_like_the_first == RaceLog.current.starts_with_new_values:
                         return None
                     old = offsets + np.uint64(written.before.ctypes.data)
                     return np.where(raced, old, addresses)

@@ -14,7 +14,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
-import torch
 from msgspec.structs import replace
 
 from ....devices.triton_internals import hooks, launch_calls
@@ -34,6 +33,7 @@ from ..handshake import Handshake
 from ..messages import Reply
 from ..shared_buffer import SharedBuffer
 from .call_loops import CallLoops
+from .dynamo import hidden_from_dynamo
 from .guarded_calls import GuardedCalls
 from .solution import Solution
 
@@ -99,19 +99,12 @@ class RequestServer:
                 self._connection.recv()
             self._reporting_thread = None
 
+    @hidden_from_dynamo
     def _pause(self, *_: object) -> None:
-        """Pause a slow call, so that another worker can time. This is a signal's handler.
-
-        Inside a compiled function, Dynamo would trace it as the solution's code.
-        """
-        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-        callback = set_eval_frame(None)
-        try:
-            if self._can_pause():
-                self._adapter.synchronize()
-                self._solution.progress.report(Event.PAUSED)
-        finally:
-            set_eval_frame(callback)
+        """Pause a slow call, so that another worker can time. This is a signal's handler."""
+        if self._can_pause():
+            self._adapter.synchronize()
+            self._solution.progress.report(Event.PAUSED)
 
     def _can_pause(self) -> bool:
         """Return whether stopping the main thread here would harmlessly stop the solution's call.

@@ -22,6 +22,7 @@ from ....judging.checks.guards import Allocations, Guarded, custom_op_key
 from ....judging.checks.kernel_writes import is_dense
 from ....judging.oracles.steps import UNWRITTEN
 from ..messages import WorkSplit
+from .dynamo import hidden_from_dynamo
 
 # The aten ops that read no tensor's values, and those that only move values.
 _CREATORS = {"zeros", "ones", "full", "arange", "scalar_tensor", "lift_fresh", "zero", "fill"}
@@ -119,16 +120,8 @@ class WorkTracker(Allocations):
         earlier = None if is_whole else self._writers.get(_key(tensor))
         self._writers[_key(tensor)] = _Step((step, earlier)) if earlier else step
 
+    @hidden_from_dynamo
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Inside a compiled function, Dynamo would trace this bookkeeping as the solution's code.
-        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-        callback = set_eval_frame(None)
-        try:
-            return self._dispatch(func, types, args, kwargs)
-        finally:
-            set_eval_frame(callback)
-
-    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """Run an aten op, and record it as the step that wrote its results.
 
         Views and `empty` write nothing, and a custom op is seen through its own launches.
