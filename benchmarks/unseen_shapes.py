@@ -13,7 +13,7 @@ import functools
 import math
 import random
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from harness.project import implementations
 
 Shape = tuple[int, int, int]  # the dims before the reduced one, that dim, and the inner size
 FORWARD, BACKWARD = "log_softmax", "log_softmax_backward"
+REDUCTIONS = ("logsumexp", "prod_dim")
 INPUT_BYTES = (100e6, 250e6)
 
 
@@ -59,10 +60,10 @@ FAMILIES: dict[str, Callable[[random.Random, int], Shape]] = {
 }
 
 
-def drawn_cases(which: str, count: int) -> Iterator[Drawn]:
+def drawn_cases(which: str, count: int, op_names: Sequence[str]) -> Iterator[Drawn]:
     """Yield `count` shapes for each family, op and dtype. The name of the set is the seed."""
     for family, shape_of in FAMILIES.items():
-        for op in (FORWARD, BACKWARD):
+        for op in op_names:
             for dtype in ("bfloat16", "float32"):
                 draw = random.Random(f"{which} {family} {op} {dtype}")
                 for _ in range(count):
@@ -120,8 +121,18 @@ def main() -> None:
         "--peer", action="store_true", help="also time aten and torch.compile, which is slow"
     )
     parser.add_argument("--cases", metavar="FILE", help="write a cases file, and time nothing")
+    parser.add_argument(
+        "--reductions",
+        action="store_true",
+        help=f"with --cases, draw for {' and '.join(REDUCTIONS)}",
+    )
     flags = parser.parse_args()
-    cases = [case for case in drawn_cases(flags.set, flags.count) if flags.family in case.family]
+    if flags.reductions and not flags.cases:
+        parser.error("--reductions needs --cases; time that file with `harness bench --cases`")
+    drawn = drawn_cases(
+        flags.set, flags.count, REDUCTIONS if flags.reductions else (FORWARD, BACKWARD)
+    )
+    cases = [case for case in drawn if flags.family in case.family]
     if flags.cases:
         write_cases(cases, flags.cases)
         return

@@ -8,12 +8,16 @@ generator is given a spare state, from which any such draw comes. The spare has 
 
 import functools
 import itertools
+import operator
 import sys
 import threading
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 _ONE_AT_A_TIME = threading.RLock()
+_variables: dict[str, Any] = {}  # those of `_reservations`, which the lock guards
 
 
 def reserve(generator: torch.Generator, device: torch.device, count: int) -> tuple[int, int]:
@@ -25,23 +29,37 @@ def reserve(generator: torch.Generator, device: torch.device, count: int) -> tup
     if len(sys._current_frames()) == 1:  # There is no other Python thread.
         generator.set_offset((offset := generator.get_offset()) + words)
         return generator.initial_seed(), offset
-    # These iterators are lazy. Each of `states` gives the generator's own state, and not a copy.
-    methods, switch_to = type(generator), generator.graphsafe_set_state
-    states = itertools.tee(iter(generator.graphsafe_get_state, None), 4)
-    offsets = itertools.tee(map(methods.get_offset, states[1]))
-    steps = zip(  # noqa: B905 - most of them have no end
-        map(methods.initial_seed, states[0]),
-        map(switch_to, (_spare_state(device),)),
-        offsets[0],
-        map(methods.set_offset, states[2], map(words.__add__, offsets[1])),
-        map(switch_to, states[3]),
-    )
-    # `next` takes the five steps in order, and runs no Python code between them. So neither a
-    # KeyboardInterrupt nor a thread that seeds or saves the generator can come in while it has the
-    # spare state. Only an aten op that has already released the GIL can.
     with _ONE_AT_A_TIME:
-        seed, _, offset, _, _ = next(steps)
-    return seed, offset
+        _variables["words"] = words
+        next(_reservations(generator, device))
+        return _variables["seed"], _variables["offset"]
+
+
+@functools.lru_cache(maxsize=16)
+def _reservations(generator: torch.Generator, device: torch.device) -> Iterator[object]:
+    """Return an endless iterator. Each `next` makes one reservation, by the steps below in order.
+
+    The steps are lazy `map`s of functions that are written in C, so no Python code runs between
+    them. Neither a KeyboardInterrupt nor a thread that seeds or saves the generator can therefore
+    come in while it has the spare state. Only an aten op that has already released the GIL can.
+    """
+
+    def read(name: str) -> Iterator[Any]:
+        return map(_variables.__getitem__, itertools.repeat(name))
+
+    def assign(name: str, values: Iterator[Any]) -> Iterator[None]:
+        return map(_variables.__setitem__, itertools.repeat(name), values)
+
+    methods, switch_to = type(generator), generator.graphsafe_set_state
+    return zip(
+        assign("state", iter(generator.graphsafe_get_state, None)),  # This is no copy.
+        map(switch_to, itertools.repeat(_spare_state(device))),
+        assign("seed", map(methods.initial_seed, read("state"))),
+        assign("offset", map(methods.get_offset, read("state"))),
+        map(methods.set_offset, read("state"), map(operator.add, read("offset"), read("words"))),
+        map(switch_to, read("state")),
+        strict=True,
+    )
 
 
 @functools.cache

@@ -13,7 +13,7 @@ import triton
 from triton.compiler import CompiledKernel
 from triton.runtime import JITFunction
 
-from .kernels import philox, pipeline, schedules, slabs, splits, strided, strips
+from .kernels import bands, philox, pipeline, schedules, slabs, small_slabs, splits, strided, strips
 from .targets import INTERPRETED, TRITON_VERSION, Target
 
 MAX_PROGRAMS = 2**31 - 1
@@ -87,7 +87,7 @@ def _direct_launcher(compiled: Any) -> DirectLaunch:
 
 
 def _kernels() -> Iterator[JITFunction]:
-    for module in (schedules, splits, pipeline, slabs, strips, strided, philox):
+    for module in (schedules, splits, pipeline, slabs, small_slabs, strips, bands, strided, philox):
         yield from (member for member in vars(module).values() if isinstance(member, JITFunction))
 
 

@@ -4,16 +4,16 @@
 tile to the call and the target. This is plain arithmetic with no tensors, so any machine can
 compute the plan for any device. A `Target` describes the device, and its `cores` are its SMs.
 
-A row is the set of elements that the op reduces over, and a tile is several rows by a block of
-columns. A long row takes two passes: one reduces it, and one writes its results. The passes are
-*pipelined* if one launch makes both, the second `lag` blocks behind the first; this is unrelated to
-Triton's `num_stages`. A row is *peeled* if its unaligned ends are loaded apart from its body.
+`geometry` explains rows and tiles. A long row takes two passes: one reduces it, and one writes its
+results. The passes are *pipelined* if one launch makes both, the second `lag` blocks behind the
+first; this is unrelated to Triton's `num_stages`.
 """
 
 import functools
 from dataclasses import dataclass
 
-from .integers import cdiv, next_power_of_2
+from .geometry import CACHED_BYTES, LOOSE, SCRATCH_BYTES, SHORT_ROW, RowGeometry, peeled_length
+from .integers import next_power_of_2
 from .targets import Target
 from .tile_sizes import (
     CHANNELS_LAST,
@@ -26,135 +26,9 @@ from .tile_sizes import (
     entry_for,
 )
 
-_SHORT_ROW = 256  # Rows up to this length are never peeled.
 _MEDIUM_ROW = 4096  # Contiguous rows up to this length are never split.
 _WIDE_ROW = 32768  # Contiguous rows up to this length are never pipelined.
-_LOOSE = 0.7  # A row is loose if it fills less than this share of the next power of two.
 _MAX_PIPELINED_BLOCKS = 512  # for each row, since one program merges the statistics of them all
-CACHED_BYTES = 2**25  # A smaller input is still in L2 when a second launch reads it.
-_SCRATCH_BYTES = 990_000  # This stays under 1 MB after the allocator has rounded it up.
-
-
-@dataclass(frozen=True)
-class RowGeometry:
-    """What the planner knows about a call: its sizes, and how its rows lie in memory.
-
-    A softmax over the last dim of a contiguous float32 (64, 1000) tensor has `rows=64`, `inner=64`
-    and `length=1000`. It is `dense`, and `ragged` because 16 does not divide 1,000.
-
-    Attributes:
-        family: "reduce" if the result is one value for each row. Otherwise "normalise" with one
-            input of full size, and "backward" with two.
-        rows: The number of rows.
-        inner: The size of the inner axis, along which rows lie one stride apart.
-        length: The number of elements in a row.
-        element_bytes: The size of an element of the first input.
-        accumulator_bytes: The size of the dtype in which the kernel computes.
-        outer_dim: Whether, in some tensor, adjacent elements belong to different rows.
-        dense: Whether the elements of a row are adjacent in every tensor.
-        ragged: Whether the rows are dense, but their length or a stride is no multiple of 16.
-        y_per_row: Whether the second input has one value for each row.
-        is_product: Whether the op is `prod`, which has far less arithmetic than a sum of exps.
-        contiguous_rows: Whether, in every tensor, each row starts where the previous one ends.
-        divisor: In an `outer_dim` call, the number of elements, up to 16, to which accesses along
-            the inner axis are aligned. In any other call it is 16.
-        mixed: Whether the call is `outer_dim` although some tensor has dense rows.
-        channels_last: Whether the call is `mixed` and that tensor is the first input.
-    """
-
-    family: str
-    rows: int
-    inner: int
-    length: int
-    element_bytes: int
-    accumulator_bytes: int
-    outer_dim: bool
-    dense: bool
-    ragged: bool
-    y_per_row: bool = False
-    is_product: bool = False
-    contiguous_rows: bool = False
-    divisor: int = 16
-    mixed: bool = False
-    channels_last: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows * self.length * self.element_bytes
-
-    @property
-    def max_scratch_bytes(self) -> int:
-        """The most extra memory that a call may take: 1% of its input, or nearly 1 MB."""
-        return max(self.nbytes // 100, _SCRATCH_BYTES)
-
-    @property
-    def alignment(self) -> str:
-        """The `ShapeKind.alignment` of an `outer_dim` call.
-
-        "odd" accesses are one element wide. "skewed" ones are vectors, but neighbouring tiles share
-        cache sectors.
-        """
-        if self.divisor == 16:
-            return ""
-        return "odd" if self.divisor == 1 else "skewed"
-
-    @property
-    def vector(self) -> int:
-        """The number of rows that one load covers, in an `outer_dim` call."""
-        return min(self.divisor, 16 // self.element_bytes)
-
-    @property
-    def is_flat(self) -> bool:
-        """Whether the rows are short and ragged, and they and their results lie with no gaps."""
-        result_per_element = self.family != "reduce" and not self.y_per_row
-        return (
-            result_per_element
-            and self.ragged
-            and self.contiguous_rows
-            and self.length <= _SHORT_ROW
-        )
-
-    def is_loose_in(self, cols: int) -> bool:
-        """Return whether a row fills more than half of `cols` columns, but less than 70%."""
-        return cols / 2 < self.length < _LOOSE * cols
-
-    def peels(self, target: Target) -> bool:
-        """Return whether a row's unaligned edges are split off, to move its body in vectors."""
-        # `scattered_rows` says that a tile's rows may lie anywhere, and need not be one stride
-        # apart.
-        return self.ragged and target.scattered_rows and self.length > _SHORT_ROW
-
-    def loads_by_element(self, target: Target) -> bool:
-        """Return whether the rows are short and unaligned, so that threads load single elements."""
-        float32_accumulator = self.accumulator_bytes == 4
-        unaligned = self.ragged or (self.channels_last and self.length % 16 > 0)
-        return target.nvidia and float32_accumulator and unaligned and self.length <= _SHORT_ROW
-
-    def packs(self, target: Target) -> bool:
-        """Return whether the rows suit the kernel `packed`, which writes across their ends."""
-        return target.has_gather and self.is_flat and self.loads_by_element(target)
-
-    def body_length(self, target: Target) -> int:
-        """Return the most elements that a row has between its peeled edges."""
-        return _peeled_length(self.length) if self.peels(target) else self.length
-
-    def wraps(self, block_rows: int, target: Target) -> bool:
-        """Return whether a tile's rows carry on past the end of the inner axis, into the next one.
-
-        They do if padding the inner axis to whole tiles would add over 25% to it.
-        """
-        wasteful = cdiv(self.inner, block_rows) * block_rows > 1.25 * self.inner
-        return target.scattered_rows and self.inner < self.rows and wasteful
-
-    def tiles(self, block_rows: int, target: Target) -> int:
-        """Return how many tiles of `block_rows` rows cover all rows."""
-        if self.wraps(block_rows, target):
-            return cdiv(self.rows, block_rows)
-        return self.rows // self.inner * cdiv(self.inner, block_rows)
-
-    def column_blocks(self, block_cols: int, target: Target) -> int:
-        """Return how many blocks of `block_cols` columns cover a row."""
-        return max(1, cdiv(self.body_length(target), block_cols))
 
 
 @dataclass(frozen=True)
@@ -252,22 +126,17 @@ def shape_class_of(rows: int, length: int, reduces: bool) -> tuple[object, ...] 
     return -rows if may_split else (rows - 1).bit_length(), not rows % 16, _class_of_length(length)
 
 
-def _peeled_length(length: int) -> int:
-    """Return the length of a ragged row's body: a multiple of 8, unless the row is short."""
-    return length - length % 8 if length > _SHORT_ROW else length
-
-
 @functools.lru_cache(maxsize=4096)
 def _class_of_length(length: int) -> tuple[int, ...]:
     """Return every property of a row's length that a plan or a compiled kernel depends on."""
-    body_length = _peeled_length(length)
+    body_length = peeled_length(length)
     cols, body_cols = next_power_of_2(length), next_power_of_2(body_length)
     return (
         cols,
         body_cols,
         not length % 16,
-        length < _LOOSE * cols,
-        body_length < _LOOSE * body_cols,
+        length < LOOSE * cols,
+        body_length < LOOSE * body_cols,
     )
 
 
@@ -339,16 +208,16 @@ def _outer_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKi
         return ShapeKind(CHANNELS_LAST, "tiny" if cols <= 4 else size, alignment, cols=cols)
     if cols > (1024 if many_rows else 128):
         return ShapeKind(OUTER_DIM, alignment=geometry.alignment)
-    loose = cols > 64 and geometry.length < _LOOSE * cols
+    loose = cols > 64 and geometry.length < LOOSE * cols
     return ShapeKind(OUTER_DIM, size, geometry.alignment, loose, cols=cols)
 
 
 def _last_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKind:
     """Classify a call that is not `outer_dim`, whose rows fit in `cols` columns, a power of two."""
-    loose = geometry.body_length(target) < _LOOSE * cols
-    if cols <= _SHORT_ROW and geometry.ragged:
+    loose = geometry.body_length(target) < LOOSE * cols
+    if cols <= SHORT_ROW and geometry.ragged:
         return ShapeKind(LAST_DIM, "short", "odd", packed=geometry.packs(target), cols=max(cols, 4))
-    if cols <= _SHORT_ROW:
+    if cols <= SHORT_ROW:
         return ShapeKind(LAST_DIM, "short", loose=loose and cols > 64)
     if cols <= _MEDIUM_ROW:
         return ShapeKind(LAST_DIM, "medium", loose=loose and cols >= 1024, cols=max(cols, 1024))
@@ -415,7 +284,7 @@ def _fit(tile: Tile, geometry: RowGeometry, target: Target, row_width: int) -> L
     # `fill` is the number of warps that each core should get.
     wanted_programs = target.cores * tile.fill * 32 // (warps * target.warp_size)
     tiles = geometry.tiles(rows, target)
-    splits_that_fit = _SCRATCH_BYTES // (tiles * 2 * rows * geometry.accumulator_bytes) - 1
+    splits_that_fit = SCRATCH_BYTES // (tiles * 2 * rows * geometry.accumulator_bytes) - 1
     splits = max(1, min(wanted_programs // tiles, splits_that_fit, 4096))
     lanes = lanes if _may_use_lanes(geometry, target, cols, lanes) else 1
     keeps = tile.keeps and tile.hints and cols < row_width and geometry.family != "reduce"

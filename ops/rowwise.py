@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from . import relayout, scheduling, slab_plans, strip_plans, tuning
+from . import band_plans, relayout, scheduling, slab_plans, small_slab_plans, strip_plans, tuning
+from .geometry import RowGeometry
 from .kernels import formulas
 from .launch import device_guard, dispatch_modes, empty_on_cuda, is_on_cuda, needs_device_switch
-from .plans import LaunchPlan, RowGeometry
+from .plans import LaunchPlan
 from .rows import Strides, contiguous_strides, merged_axes, view_rows
 from .shape_classes import CallFamily, PreparedCall
 from .targets import target_of
@@ -38,6 +39,13 @@ _Y_PER_ROW = (formulas.LOGSUMEXP_BACKWARD.value, formulas.PROD_BACKWARD.value)
 # Products of float32 factors near 1 round down more often than up: by 0.7% over this many factors,
 # in aten too. Longer products are computed in float64.
 _DRIFTING_FACTORS = 2**20
+
+_SLAB_SCHEDULES = (
+    slab_plans.schedule,
+    small_slab_plans.schedule,
+    strip_plans.schedule,
+    band_plans.schedule,
+)
 
 # (strides, dtype, whether the first element lies on a 16-byte boundary)
 Operand = tuple[Strides, torch.dtype, bool]
@@ -264,15 +272,15 @@ def _prepare(
         formula, reduces, _TRITON_TYPES[accumulator], cast and _TRITON_TYPES[cast]
     )
     # A slab is a contiguous matrix whose columns are the op's rows. Adjoining slabs can be read as
-    # one array, by two schedules that use no tuning table.
+    # one array, by schedules that use no tuning table.
     has_slabs = aligned and same_strides and outer_dim and rows.has_adjoining_slabs
     is_one_array = has_slabs and not geometry.y_per_row
     input_sizes = {dtype.itemsize for _, dtype, _ in inputs}
     is_plain_float = accumulator == torch.float32 and input_sizes in ({2}, {4})
     if is_one_array and is_plain_float and target.has_gather:
-        arguments = kernel_formula, rows, geometry, target
-        if flat := slab_plans.schedule(*arguments) or strip_plans.schedule(*arguments):
-            return _Prepared((*out_layout, *flat, accumulator))
+        for schedule_of in _SLAB_SCHEDULES:
+            if launches := schedule_of(kernel_formula, rows, geometry, target):
+                return _Prepared((*out_layout, *launches, accumulator))
     plan = tuning.plan_for(geometry, target, trial)
     schedule = scheduling.schedule(kernel_formula, rows, geometry, plan, target)
     # A plan has a `lag` if it is pipelined. A `fixed_grid` has at most one program for each core.

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
+from .geometry import RowGeometry
 from .integers import cdiv, next_power_of_2
 from .kernels import pipeline, schedules, splits
 from .kernels.tiles import INNER_ONLY, PADDED, WRAPPED
 from .launch import MAX_PROGRAMS, Build, Launch
-from .plans import LaunchPlan, RowGeometry
+from .plans import LaunchPlan
 from .rows import RowView
 from .targets import Target
 
@@ -41,7 +42,7 @@ def schedule(
 ) -> Launches:
     """Return the launches that carry out `plan`, and the number of scratch elements they need.
 
-    `plans` describes the fields of `geometry` and of `plan`.
+    The classes of `geometry` and of `plan` describe their fields.
     """
     builder = LaunchBuilder(formula, rows, geometry, plan, target)
     if builder.column_blocks == 1:
@@ -59,17 +60,13 @@ def schedule(
 
 @dataclass(frozen=True)
 class LaunchBuilder:
-    """Works out the kernel arguments of one call. `kernels.schedules` explains each of them.
-
-    `max_registers` limits the registers of a thread, on NVIDIA. With 0, the compiler decides.
-    """
+    """Works out the kernel arguments of one call. `kernels.schedules` explains each of them."""
 
     formula: KernelFormula
     rows: RowView
     geometry: RowGeometry
     plan: LaunchPlan
     target: Target
-    max_registers: int = 0
 
     @property
     def tiles(self) -> int:
@@ -129,13 +126,24 @@ class LaunchBuilder:
             "CHAINED": target.chaining,
         }
 
-    def launch(self, kernel: Any, programs: int, warps: int = 0, **overrides: object) -> Launch:
-        """Return a launch of `kernel`, which gets by name each argument that it declares."""
+    def launch(
+        self,
+        kernel: Any,
+        programs: int,
+        warps: int = 0,
+        max_registers: int = 0,
+        **overrides: object,
+    ) -> Launch:
+        """Return a launch of `kernel`, which gets by name each argument that it declares.
+
+        With 0 `warps`, the launch has the plan's. `max_registers` limits the registers of a thread,
+        on NVIDIA; with 0, the compiler decides.
+        """
         arguments = {**self._sizes(), **self._strides(), **self._constants(), **overrides}
         arguments["GRID_STRIDE"] = self.target.fixed_grid or programs > MAX_PROGRAMS
         options: Arguments = {"num_warps": warps or self.plan.warps}
-        if self.max_registers and not warps:
-            options["maxnreg"] = self.max_registers
+        if max_registers:
+            options["maxnreg"] = max_registers
         if self.target.chaining:
             options["launch_pdl"] = True
         scalars = tuple(arguments[name] for name in kernel.arg_names[TENSOR_ARGUMENTS:])

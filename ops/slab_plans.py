@@ -4,10 +4,11 @@ A slab is a contiguous matrix whose columns are the op's rows. The kernels read 
 folded into lines in which each position always belongs to the same row.
 """
 
+from .geometry import CACHED_BYTES, VECTOR_BYTES, RowGeometry
 from .integers import cdiv, next_power_of_2
 from .kernels import slabs, splits
 from .kernels.tiles import PADDED
-from .plans import CACHED_BYTES, LaunchPlan, RowGeometry
+from .plans import LaunchPlan
 from .rows import RowView
 from .scheduling import KernelFormula, LaunchBuilder, Launches
 from .targets import Target
@@ -44,7 +45,7 @@ def schedule(
     if not (inner <= _MOST_ROWS and _tiles_are_slower(geometry) and is_large):
         return None
     programs = target.cores * _WARPS_PER_CORE // _WARPS
-    positions = _WARPS * target.warp_size * 16 // geometry.element_bytes
+    positions = _WARPS * target.warp_size * VECTOR_BYTES // geometry.element_bytes
     blocks = cdiv(geometry.length, positions * _LINES)  # the tiles at the same positions
     # A strip is all the tiles at the same positions. `per_strip` programs share each one.
     if not (per_strip := min(blocks, programs // geometry.rows)):

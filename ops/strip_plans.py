@@ -1,11 +1,12 @@
 """The launches of `kernels.strips`, which explains slabs, lines, parts, strips and steps."""
 
+from .geometry import SECTOR_BYTES, RowGeometry
 from .integers import cdiv, next_power_of_2
 from .kernels import strips
-from .plans import LaunchPlan, RowGeometry
+from .plans import LaunchPlan
 from .rows import RowView
 from .scheduling import MAX_POLLS, KernelFormula, LaunchBuilder, Launches
-from .strip_sizes import SECTOR_BYTES, sizes_for, slabs_per_batch, word_bytes
+from .strip_sizes import sizes_for, slabs_per_batch, word_bytes
 from .targets import Target
 
 
@@ -25,6 +26,7 @@ def schedule(
     block_parts = max(next_power_of_2(sizes.parts), threads // entries)
     is_folded = sizes.is_narrow or sizes.parts > 1
     arguments = {
+        "max_registers": sizes.registers,
         "n_parts": sizes.parts,
         "part_width": sizes.part_width,
         "slab_size": slab_size,
@@ -39,7 +41,7 @@ def schedule(
         "BLOCK_PARTS": block_parts if sizes.parts > 1 else 0,
     }
     plan = LaunchPlan(entries, sizes.steps, sizes.warps)
-    builder = LaunchBuilder(formula, rows, geometry, plan, target, sizes.registers)
+    builder = LaunchBuilder(formula, rows, geometry, plan, target)
     if sizes.parts == 1:
         launch = builder.launch(strips.in_strips, slab_count * per_slab, first_slab=0, **arguments)
         return (launch,), 0

@@ -9,12 +9,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .geometry import CACHED_BYTES, SECTOR_BYTES, VECTOR_BYTES, RowGeometry
 from .integers import cdiv, next_power_of_2
-from .plans import CACHED_BYTES, RowGeometry
 from .targets import Target
 
-SECTOR_BYTES = 32
-_VECTOR_BYTES, _REGISTERS_PER_CORE = 16, 2**16
+_REGISTERS_PER_CORE = 2**16
 _LEAST_BYTES = 2**23  # A smaller call takes less time on the GPU than on the host.
 _LONG_BACKWARD = 12288  # elements in a row
 # With fewer steps, merging the lanes costs more than the data does.
@@ -97,26 +96,18 @@ def slabs_per_batch(sizes: StripSizes, geometry: RowGeometry) -> int:
     return geometry.max_scratch_bytes // (word_bytes(geometry) * sizes.parts * geometry.inner)
 
 
-def _inputs(geometry: RowGeometry) -> int:
-    return 2 if geometry.family == "backward" else 1
-
-
-def _is_half_softmax(geometry: RowGeometry) -> bool:
-    """Return whether this is the call with the most arithmetic for each byte that it moves."""
-    return geometry.element_bytes == 2 and geometry.family == "normalise"
-
-
 def _tiles_suffice(geometry: RowGeometry) -> bool:
     """Return whether tiles load whole vectors, and either hold whole rows or are pipelined well."""
-    if geometry.vector * geometry.element_bytes < _VECTOR_BYTES:
+    if geometry.vector * geometry.element_bytes < VECTOR_BYTES:
         return False
     # The exchange of strips grows with a row's length, and the cost of pipelined tiles does not.
     is_pipelined = geometry.divisor == 16 and geometry.nbytes >= CACHED_BYTES
     if geometry.family == "backward" and is_pipelined and geometry.length > _LONG_BACKWARD:
         return True
-    if not _is_half_softmax(geometry):
+    if not geometry.is_half_softmax:
         return geometry.length <= 1024
-    return _LEAST_FILL * next_power_of_2(geometry.length) <= geometry.length <= 128
+    longest = 1024 if geometry.divisor == 16 else 256
+    return _LEAST_FILL * next_power_of_2(geometry.length) <= geometry.length <= longest
 
 
 def _register_limit(needed: int, threads: int) -> int:
@@ -128,8 +119,8 @@ def _register_limit(needed: int, threads: int) -> int:
 def _narrow_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
     """Yield strips that span all rows, for slabs of which a step can load several lines."""
     inner, slab_size = geometry.inner, geometry.length * geometry.inner
-    vector, per_step = _VECTOR_BYTES // geometry.element_bytes, 4 * _inputs(geometry)
-    others = 56 if _is_half_softmax(geometry) else 32  # the registers that hold no input
+    vector, per_step = VECTOR_BYTES // geometry.element_bytes, 4 * geometry.inputs
+    others = 56 if geometry.is_half_softmax else 32  # the registers that hold no input
     for warps in _WARPS:
         threads = warps * target.warp_size
         positions = threads * vector
@@ -144,7 +135,7 @@ def _narrow_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes
 def _wide_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
     """Yield strips of a few positions, with enough parts that each line starts on a vector."""
     inner, length = geometry.inner, geometry.length
-    vector, per_step = _VECTOR_BYTES // geometry.element_bytes, 4 * _inputs(geometry)
+    vector, per_step = VECTOR_BYTES // geometry.element_bytes, 4 * geometry.inputs
     # With a multiple of the first number of parts, lines start on vectors; of the second, sectors.
     multiples = {n // math.gcd(n, inner) for n in (vector, SECTOR_BYTES // geometry.element_bytes)}
     for warps, strip_bytes in _WIDE_SHAPES:
@@ -167,9 +158,9 @@ def _unfolded_strips(geometry: RowGeometry, target: Target) -> StripSizes | None
     little to short rows in float32.
     """
     length, size, vector = geometry.length, geometry.element_bytes, geometry.vector
-    most_steps = min(32, 64 // (_inputs(geometry) * cdiv(vector * size, 4)))
+    most_steps = min(32, 64 // (geometry.inputs * cdiv(vector * size, 4)))
     lines = next_power_of_2(cdiv(length, most_steps))
-    if vector * size == _VECTOR_BYTES or length <= (4 if size == 2 else 64) or lines > 16:
+    if vector * size == VECTOR_BYTES or length <= (4 if size == 2 else 64) or lines > 16:
         return None
     per_warp = target.warp_size * vector * (2 if length * vector <= 8 else 1)  # in one step
     for strip_bytes in (512, 256, 128, 64) if lines == 1 else (256, 128, 64):
@@ -188,7 +179,7 @@ def _words_per_thread(sizes: StripSizes, geometry: RowGeometry, target: Target) 
 def _can_run(sizes: StripSizes, geometry: RowGeometry, target: Target) -> bool:
     """Return whether the strips fill the GPU, and their exchange is within every limit."""
     programs = geometry.rows // geometry.inner * sizes.programs_per_slab
-    is_narrow_half = sizes.is_narrow and _is_half_softmax(geometry)
+    is_narrow_half = sizes.is_narrow and geometry.is_half_softmax
     fewest_steps = _FEWEST_NARROW_HALF_STEPS if is_narrow_half else _FEWEST_STEPS
     if sizes.steps < fewest_steps or programs < target.cores:
         return False
@@ -208,7 +199,7 @@ def _time(sizes: StripSizes, geometry: RowGeometry, target: Target) -> float:
     size, period = geometry.element_bytes, sizes.parts * sizes.part_width
     programs_per_core = _REGISTERS_PER_CORE // (sizes.warps * target.warp_size * sizes.registers)
     strips = sizes.parts if sizes.is_narrow else cdiv(period, sizes.positions)
-    strip_bytes = _inputs(geometry) * geometry.length * geometry.inner * size / strips
+    strip_bytes = geometry.inputs * geometry.length * geometry.inner * size / strips
     time, latency = _BASE_TIME + _IDLE_TIME / programs_per_core, _LOAD_LATENCY
     if sizes.parts > 1:
         words = _words_per_thread(sizes, geometry, target)
@@ -218,6 +209,6 @@ def _time(sizes: StripSizes, geometry: RowGeometry, target: Target) -> float:
         time += _IDLE_TIME * (programs_per_core == 1)  # Nothing runs on its SM while it waits.
     if not sizes.is_narrow:
         splits_sectors = period * size % SECTOR_BYTES > 0
-        cut_bytes = _CUT_BYTES * (1 if _is_half_softmax(geometry) else 2)
+        cut_bytes = _CUT_BYTES * (1 if geometry.is_half_softmax else 2)
         time += (cut_bytes + _SPLIT_SECTOR_BYTES * splits_sectors) / (sizes.positions * size)
     return time + latency / (programs_per_core * strip_bytes)

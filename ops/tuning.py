@@ -23,7 +23,8 @@ from pathlib import Path
 from typing import Any
 
 from . import tile_sizes
-from .plans import LaunchPlan, RowGeometry, allows, choose
+from .geometry import RowGeometry
+from .plans import LaunchPlan, allows, choose
 from .targets import Target
 from .tile_sizes import BUILT_IN, ShapeKind, Table, Tile, entry_for, non_default_fields
 

@@ -13,7 +13,7 @@ from .formulas import LAST_SOFTMAX_OP
 
 
 @triton.jit
-def as_words(OP: tl.constexpr, stats_ptr):
+def as_word_pointer(OP: tl.constexpr, stats_ptr):
     """Return the scratch buffer as a pointer to this op's words."""
     if OP <= LAST_SOFTMAX_OP:
         words_ptr = stats_ptr.to(tl.pointer_type(tl.int64))
@@ -23,18 +23,31 @@ def as_words(OP: tl.constexpr, stats_ptr):
 
 
 @triton.jit
-def publish(word_ptrs, mask, row_max, acc):
-    """Store each entry's statistics in one word, for other programs to read."""
-    words = acc.to(tl.int32, bitcast=True)
-    if word_ptrs.dtype.element_ty == tl.int64:
+def as_word(OP: tl.constexpr, row_max, acc):
+    """Pack the bits of a row's statistics into one integer."""
+    word = acc.to(tl.int32, bitcast=True)
+    if OP <= LAST_SOFTMAX_OP:
         high = row_max.to(tl.int32, bitcast=True).to(tl.int64) << 32
-        words = high | acc.to(tl.uint32, bitcast=True).to(tl.int64)
-    tl.atomic_xchg(word_ptrs, words ^ -1, mask, sem="relaxed")
+        word = high | acc.to(tl.uint32, bitcast=True).to(tl.int64)
+    return word
 
 
 @triton.jit
 def _highest_bits(words):
     return (words >> 32).to(tl.int32) if words.dtype == tl.int64 else words
+
+
+@triton.jit
+def from_word(word):
+    """Undo `as_word`. For a backward op, which does not use `row_max`, that is a copy of `acc`."""
+    row_max = _highest_bits(word).to(tl.float32, bitcast=True)
+    return row_max, word.to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def publish(OP: tl.constexpr, word_ptrs, mask, row_max, acc):
+    """Store each entry's statistics in one word, for other programs to read."""
+    tl.atomic_xchg(word_ptrs, as_word(OP, row_max, acc) ^ -1, mask, sem="relaxed")
 
 
 @triton.jit
@@ -52,6 +65,5 @@ def collect(word_ptrs, mask, polls_left):
         words = tl.load(word_ptrs, _highest_bits(words) == 0, other=words, volatile=True)
         any_missing = tl.max((_highest_bits(words) == 0).to(tl.int32))
         polls_left -= 1
-    words ^= -1
-    maxes = _highest_bits(words).to(tl.float32, bitcast=True)  # A backward op does not use them.
-    return any_missing == 0, maxes, words.to(tl.int32).to(tl.float32, bitcast=True)
+    maxes, accs = from_word(words ^ -1)
+    return any_missing == 0, maxes, accs

@@ -14,14 +14,14 @@ A split is the part of the rows that one program reduces. For a softmax, `acc` i
 import triton
 import triton.language as tl
 
-from .formulas import reduce_stats
+from .formulas import LAST_SOFTMAX_OP, reduce_stats
 
 
 @triton.jit
-def store_stats(stats_ptr, entry, offs_m, row_max, acc, BLOCK_M: tl.constexpr):
+def store_stats(stats_ptr, entry, offs_m, row_max, acc, BLOCK_M: tl.constexpr, mask=None):
     """Store the statistics of a tile's rows `offs_m` in `entry`."""
-    tl.store(stats_ptr + entry * (2 * BLOCK_M) + offs_m, row_max)
-    tl.store(stats_ptr + entry * (2 * BLOCK_M) + BLOCK_M + offs_m, acc)
+    tl.store(stats_ptr + entry * (2 * BLOCK_M) + offs_m, row_max, mask)
+    tl.store(stats_ptr + entry * (2 * BLOCK_M) + BLOCK_M + offs_m, acc, mask)
 
 
 @triton.jit
@@ -49,3 +49,17 @@ def load_merged_stats(
         row_max = tl.full((1,), tl.sum(row_max, 0), row_max.dtype)
         acc = tl.full((1,), tl.sum(acc, 0), acc.dtype)
     return row_max, acc
+
+
+@triton.jit
+def merge_lanes(OP: tl.constexpr, maxes, accs, mask, BLOCK_M: tl.constexpr):
+    """Merge the partial statistics that are BLOCK_M apart.
+
+    In a tile of this shape, Triton spreads the threads over the entries, and few of them share one.
+    """
+    shape: tl.constexpr = (1, accs.numel // BLOCK_M, BLOCK_M)
+    row_max, acc = reduce_stats(
+        OP, tl.reshape(maxes, shape), tl.reshape(accs, shape), tl.reshape(mask, shape)
+    )
+    acc = tl.reshape(acc, (BLOCK_M,))
+    return tl.reshape(row_max, (BLOCK_M,)) if OP <= LAST_SOFTMAX_OP else tl.zeros_like(acc), acc

@@ -29,11 +29,12 @@ import triton
 import triton.language as tl
 
 from .chaining import wait_for_previous_launch
-from .exchange import as_words, collect, publish
-from .formulas import LAST_SOFTMAX_OP, empty_stats, finalise_stats, reduce_stats, update_stats
+from .exchange import as_word_pointer, collect, publish
+from .formulas import LAST_SOFTMAX_OP, empty_stats, finalise_stats, update_stats
 from .held_lines import load_steps, stats_of_steps, store_steps
 from .schedules import gather
 from .slabs import ALIGN, slab_body
+from .stats import merge_lanes
 from .tiles import load_tile, store_elements
 
 # fmt: off
@@ -58,7 +59,7 @@ def _strip_of(pid, n_inner, n_parts, part_width, NARROW: tl.constexpr, BLOCK_P: 
 
 
 @triton.jit
-def _edges(entries, is_entry, n_entries, n_head, n_body, slab_size):
+def _edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size):
     """Return the offsets and the mask of each entry's elements before the body and after it.
 
     The body is the slab's aligned part, of `n_body` elements, and `n_head` elements come before it.
@@ -69,18 +70,6 @@ def _edges(entries, is_entry, n_entries, n_head, n_body, slab_size):
     first_in_tail = n_body + (entries + n_entries - n_body % n_entries) % n_entries
     offs = tl.where(slots < 0, entries[:, None], first_in_tail[:, None]) + slots * n_entries
     return offs, is_entry[:, None] & (offs >= -n_head) & (offs < slab_size - n_head)
-
-
-@triton.jit
-def _merged(OP: tl.constexpr, maxes, accs, mask, BLOCK_M: tl.constexpr):
-    """Merge the partial statistics that are BLOCK_M apart.
-
-    In a tile of this shape, Triton spreads the threads over the entries, and few of them share one.
-    """
-    shape: tl.constexpr = (1, accs.numel // BLOCK_M, BLOCK_M)
-    row_max, acc = reduce_stats(OP, tl.reshape(maxes, shape), tl.reshape(accs, shape), tl.reshape(mask, shape))
-    acc = tl.reshape(acc, (BLOCK_M,))
-    return tl.reshape(row_max, (BLOCK_M,)) if OP <= LAST_SOFTMAX_OP else tl.zeros_like(acc), acc
 
 
 @triton.jit
@@ -96,7 +85,7 @@ def _entries_of_lanes(OP: tl.constexpr, lane_max, lane_acc, n_inner, part_width,
     if NARROW:
         lanes = slots // BLOCK_M * n_inner + slots % BLOCK_M
         lanes, mask = tl.minimum(lanes, n_lanes - 1), lanes < part_width
-    return _merged(OP, gather(lane_max, lanes), gather(lane_acc, lanes), mask, BLOCK_M)
+    return merge_lanes(OP, gather(lane_max, lanes), gather(lane_acc, lanes), mask, BLOCK_M)
 
 
 @triton.jit
@@ -148,7 +137,7 @@ def in_strips(
         entries, n_entries = start_m + tl.arange(0, BLOCK_M), n_parts * n_inner
         is_entry = entries < (start_m + n_inner if NARROW else n_entries)
         if PEEL:
-            offs_edge, mask_edge = _edges(entries, is_entry, n_entries, n_head, n_body, slab_size)
+            offs_edge, mask_edge = _edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size)
             x_edge, y_edge = load_tile(OP, x_body, 0 * entries, 1, y_body, 0 * entries, 1, offs_edge, mask_edge, tl.float32, None, "")
 
         row_max, acc = stats_of_steps(OP, xs, ys, STEPS, PACKED)
@@ -157,14 +146,14 @@ def in_strips(
         if PEEL:
             row_max, acc = update_stats(OP, row_max, acc, x_edge, y_edge)
         if BLOCK_PARTS:
-            words_ptr = as_words(OP, stats_ptr) + slab.to(tl.int64) * n_entries
-            publish(words_ptr + entries, is_entry, row_max, acc)
+            words_ptr = as_word_pointer(OP, stats_ptr) + slab.to(tl.int64) * n_entries
+            publish(OP, words_ptr + entries, is_entry, row_max, acc)
             # With one dim, Triton would give this tile the layout of a step, and scatter its loads.
             slots = tl.arange(0, BLOCK_PARTS * BLOCK_M)[None, :]
             is_part = slots // BLOCK_M < n_parts
             offs_word = slots // BLOCK_M * n_inner + (start_m + slots % BLOCK_M) % n_inner
             all_came, maxes, accs = collect(words_ptr + offs_word, is_part, max_polls)
-            row_max, acc = _merged(OP, maxes, accs, is_part, BLOCK_M)
+            row_max, acc = merge_lanes(OP, maxes, accs, is_part, BLOCK_M)
             if not all_came:
                 row_max, acc = _whole_row_stats(OP, x_body, y_body, (entries + n_head) % n_inner - n_head, n_inner, slab_size)
         row_max, acc = finalise_stats(OP, row_max, acc, None)

@@ -162,6 +162,21 @@ def test_slabs_that_are_read_as_flat_arrays(ops, shape, dtype):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(14, 1000, 2001), (10, 5001, 1001)])
+def test_odd_matrices_with_gaps_between_them_are_right_in_pipelined_tiles(ops, shape, dtype):
+    """The gaps keep these shapes out of strips. The last tiles overlap their neighbours."""
+    strides = shape[1] * shape[2] + 64, shape[2], 1
+    x, g = (torch.empty_strided(shape, strides, dtype=dtype, device="cuda") for _ in range(2))
+    x.normal_(), g.uniform_()
+    with ops.tuning.trying(trial := ops.tuning.TileTrial(0)):
+        y = ops.log_softmax(x, 1)
+    assert next(iter(trial.plans.values()))["lag"]
+    torch.testing.assert_close(y, (x - x.double().logsumexp(1, True)).to(dtype))
+    exact = g - y.double().exp() * g.double().sum(1, True)
+    torch.testing.assert_close(ops.log_softmax_backward(g, y, 1, dtype), exact.to(dtype))
+
+
 def test_dense_layouts_are_read_in_place(ops):
     x = torch.randn(32, 64, 56, 56, device="cuda")
     for view in (x.to(memory_format=torch.channels_last), x.view(2048, -1).t()):

@@ -10,7 +10,16 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from conftest import DEVICE
 
-_MODULES = ("plans", "targets", "tuning", "rowwise", "tile_sizes", "scheduling", "slab_plans")
+_MODULES = (
+    "geometry",
+    "plans",
+    "targets",
+    "tuning",
+    "rowwise",
+    "tile_sizes",
+    "scheduling",
+    "slab_plans",
+)
 
 
 @pytest.fixture
@@ -37,7 +46,7 @@ def test_every_plan_keeps_to_its_targets_limits(internals):
         targets, families, (1, 3, 70, 2**16), lengths, sizes, (False, True)
     ):
         layout = (outer_dim, not outer_dim, not outer_dim and length % 16 > 0)
-        geometry = internals.plans.RowGeometry(family, rows, rows, length, *size, *layout)
+        geometry = internals.geometry.RowGeometry(family, rows, rows, length, *size, *layout)
         _, plan = internals.plans.choose(geometry, device, internals.tile_sizes.BUILT_IN)
         assert internals.plans.allows(plan, geometry, device), (geometry, device, plan)
 
@@ -293,7 +302,9 @@ def test_a_tile_fits_the_shared_memory_of_an_nvidia_gpu(internals, monkeypatch, 
     )
     monkeypatch.setattr("triton.runtime.driver", SimpleNamespace(active=driver))
     target = internals.targets.target_of.__wrapped__(torch.device("cpu"))
-    transposed = internals.plans.RowGeometry("backward", 8192, 8192, 1024, 2, 4, True, False, False)
+    transposed = internals.geometry.RowGeometry(
+        "backward", 8192, 8192, 1024, 2, 4, True, False, False
+    )
     _, plan = internals.plans.choose(transposed, target, internals.tile_sizes.BUILT_IN)
     assert shared_bytes / 2 < 4 * plan.block_rows * plan.block_cols <= shared_bytes
     assert not target.chaining

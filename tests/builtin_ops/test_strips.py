@@ -4,43 +4,14 @@ import dataclasses
 import itertools
 import math
 import random
-import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
+from slab_checks import check_softmaxes, geometry_of, pose_as_nvidia
 
 from conftest import DEVICE, needs_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-@pytest.fixture
-def internals(ops):
-    names = ("plans", "targets", "tuning", "rowwise", "strip_plans", "strip_sizes")
-    return SimpleNamespace(**{name: sys.modules[f"ops.{name}"] for name in names})
-
-
-def check_each_formula(ops, internals, shape, dtype):
-    """Compare both softmaxes and their gradients with float64, and see that no tile is used."""
-    x, g = (torch.randn(shape, device=DEVICE).to(dtype) for _ in range(2))
-    g = g.abs() / 8  # Its sums neither cancel nor overflow float16.
-    x[0, :-1, 0], x[0, :, 1], x[-1, -1, -1], x[-1, 0, 0] = -torch.inf, -torch.inf, torch.nan, 9
-    with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
-        y, p = ops.log_softmax(x, 1), ops.safe_softmax(x.requires_grad_(), 1)
-        gradients = ops.log_softmax_backward(g, y, 1, dtype), *torch.autograd.grad(p, x, g)
-    assert not trial.kind
-    results, (x, g, y, p) = (y, p, *gradients), (t.detach().double() for t in (x, g, y, p))
-    log_p = x - x.logsumexp(1, keepdim=True)
-    is_masked = x.isneginf().all(1, keepdim=True)
-    expected = (
-        *(log_p, log_p.exp().masked_fill(is_masked, 0)),
-        *(g - y.exp() * g.sum(1, True), p * (g - (g * p).sum(1, True))),
-    )
-    # A probability has a small relative error. The others are differences, which may cancel.
-    tiny, rtol = torch.finfo(dtype).tiny, max(torch.finfo(dtype).eps, 1e-5)
-    for result, exact, atol in zip(results, expected, (1e-5, tiny, 1e-4, 1e-6), strict=True):
-        torch.testing.assert_close(result.double(), exact, rtol=rtol, atol=atol, equal_nan=True)
 
 
 # The sizes are: is_narrow, parts, part_width, positions, lines, steps and vector.
@@ -55,17 +26,14 @@ def check_each_formula(ops, internals, shape, dtype):
         ((2, 21, 22), torch.float32, (False, 1, 22, 16, 4, 6, 2)),
     ],
 )
-def test_strips_are_right_whether_or_not_a_wait_ends(
-    ops, internals, monkeypatch, shape, dtype, sizes
-):
+def test_strips_are_right_whether_or_not_a_wait_ends(ops, monkeypatch, shape, dtype, sizes):
     """The interpreter runs programs in turn, so only a slab's last program finds every word."""
-    sizes = internals.strip_sizes.StripSizes(*sizes, warps=1, registers=0)
-    monkeypatch.setattr(internals.strip_plans, "sizes_for", lambda *_: sizes)
-    monkeypatch.setattr(internals.strip_plans, "MAX_POLLS", 1)
-    monkeypatch.setattr(internals.plans, "_SCRATCH_BYTES", 720)
-    target = internals.targets.Target("nvidia", 132, nvidia=True, has_gather=True)
-    monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
-    check_each_formula(ops, internals, shape, dtype)
+    sizes = ops.strip_sizes.StripSizes(*sizes, warps=1, registers=0)
+    monkeypatch.setattr(ops.strip_plans, "sizes_for", lambda *_: sizes)
+    monkeypatch.setattr(ops.strip_plans, "MAX_POLLS", 1)
+    monkeypatch.setattr(ops.geometry, "SCRATCH_BYTES", 720)
+    pose_as_nvidia(ops, monkeypatch, cores=132)
+    check_softmaxes(ops, shape, dtype)
 
 
 def random_slabs(draw, most_bytes):
@@ -74,18 +42,12 @@ def random_slabs(draw, most_bytes):
     return max(1, round(draw.uniform(9e6, most_bytes) / (2 * length * inner))), length, inner
 
 
-def geometry_of(internals, family, shape, size):
-    slabs, length, inner = shape
-    sizes = family, slabs * inner, inner, length, size, 4
-    return internals.plans.RowGeometry(*sizes, True, False, False, divisor=math.gcd(16, inner))
-
-
 @pytest.mark.parametrize("cores", [20, 132])
-def test_the_chosen_strips_cover_a_slab_within_the_kernels_limits(internals, cores):
-    target, draw, ways = internals.targets.Target("nvidia", cores), random.Random(0), set()
+def test_the_chosen_strips_cover_a_slab_within_the_kernels_limits(ops, cores):
+    target, draw, ways = ops.targets.Target("nvidia", cores), random.Random(0), set()
     for family, size, _ in itertools.product(("normalise", "backward"), (2, 4), range(500)):
-        geometry = geometry_of(internals, family, random_slabs(draw, 3e8), size)
-        if not (sizes := internals.strip_sizes.sizes_for(geometry, target)):
+        geometry = geometry_of(ops, family, random_slabs(draw, 3e8), size)
+        if not (sizes := ops.strip_sizes.sizes_for(geometry, target)):
             continue
         ways.add((sizes.is_narrow, sizes.parts > 1, sizes.vector * size == 16))
         period, threads = sizes.parts * sizes.part_width, 32 * sizes.warps
@@ -99,39 +61,37 @@ def test_the_chosen_strips_cover_a_slab_within_the_kernels_limits(internals, cor
             assert 2 * sizes.parts * geometry.inner > sizes.entries(geometry.inner)
         if sizes.parts > 1:
             assert 2 * sizes.parts <= cores
-            assert internals.strip_sizes.slabs_per_batch(sizes, geometry) > 0
+            assert ops.strip_sizes.slabs_per_batch(sizes, geometry) > 0
     assert len(ways) == 5
 
 
-def test_no_program_waits_if_pipelining_is_off(internals):
-    geometry = geometry_of(internals, "normalise", (50, 3001, 301), 4)
-    target = internals.targets.Target("nvidia", 132)
-    assert internals.strip_sizes.sizes_for(geometry, target).parts > 1
+def test_no_program_waits_if_pipelining_is_off(ops):
+    geometry = geometry_of(ops, "normalise", (50, 3001, 301), 4)
+    target = ops.targets.Target("nvidia", 132)
+    assert ops.strip_sizes.sizes_for(geometry, target).parts > 1
     target = dataclasses.replace(target, pipelining=False)
-    assert internals.strip_sizes.sizes_for(geometry, target) is None
+    assert ops.strip_sizes.sizes_for(geometry, target) is None
 
 
 @needs_gpu
 @pytest.mark.parametrize("seed", range(48))
-def test_random_shapes_are_right_in_strips(ops, internals, monkeypatch, seed):
+def test_random_shapes_are_right_in_strips(ops, monkeypatch, seed):
     draw, dtype = random.Random(seed), (torch.bfloat16, torch.float16, torch.float32)[seed % 3]
-    target = internals.targets.target_of(torch.device("cuda", 0))
+    target = ops.targets.target_of(torch.device("cuda", 0))
     if not target.has_packed_max:
         pytest.skip("strips need an NVIDIA GPU from sm_80 on")
     if seed % 8 == 0:  # Then a program does not wait, and so often reduces its rows alone.
-        monkeypatch.setattr(internals.strip_plans, "MAX_POLLS", 0)
+        monkeypatch.setattr(ops.strip_plans, "MAX_POLLS", 0)
     shapes = (random_slabs(draw, 8e7) for _ in itertools.count())
     shape = next(
         shape
         for shape in shapes
         if all(
-            internals.strip_sizes.sizes_for(
-                geometry_of(internals, family, shape, dtype.itemsize), target
-            )
+            ops.strip_sizes.sizes_for(geometry_of(ops, family, shape, dtype.itemsize), target)
             for family in ("normalise", "backward")
         )
     )
-    check_each_formula(ops, internals, shape, dtype)
+    check_softmaxes(ops, shape, dtype)
 
 
 @needs_gpu

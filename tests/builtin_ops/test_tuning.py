@@ -18,7 +18,7 @@ from harness.runs.workloads import workload
 
 @pytest.fixture
 def internals(ops):
-    names = ("plans", "targets", "tuning", "rowwise", "tile_sizes", "launch")
+    names = ("geometry", "plans", "targets", "tuning", "rowwise", "tile_sizes", "launch")
     return SimpleNamespace(**{name: sys.modules[f"ops.{name}"] for name in names})
 
 
@@ -47,7 +47,7 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
 
 def test_a_saved_table_is_used_and_a_bad_one_is_not(internals, monkeypatch, tmp_path):
     tuning, target = internals.tuning, internals.targets.Target("gpu", 8)
-    geometry = internals.plans.RowGeometry("normalise", 64, 64, 1000, 4, 4, False, True, False)
+    geometry = internals.geometry.RowGeometry("normalise", 64, 64, 1000, 4, 4, False, True, False)
     monkeypatch.setenv("TRITON_OP_HARNESS_PLANS", str(tmp_path))
     built_in = tuning.plan_for(geometry, target, trial := tuning.TileTrial(0))
 
@@ -105,7 +105,7 @@ def test_tuning_goes_on_after_a_stop_and_writes_a_whole_table(
 
     def trial_of(case):
         rows, length = case.shape
-        geometry = internals.plans.RowGeometry(
+        geometry = internals.geometry.RowGeometry(
             "normalise", rows, rows, length, 4, 4, False, True, False
         )
         tuning.plan_for(geometry, target, trial := tuning.TileTrial(0))

@@ -1,0 +1,100 @@
+"""The launch of `kernels.small_slabs`, which explains slabs and groups. It uses no tuning table.
+
+The kernel spends as many instructions on a tile's padding as on its elements. So its speed follows
+a group's *fill*, which is the share of the tile that the group takes up.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .geometry import SECTOR_BYTES, VECTOR_BYTES, RowGeometry
+from .integers import cdiv, next_power_of_2
+from .kernels import small_slabs
+from .plans import LaunchPlan
+from .rows import RowView
+from .scheduling import KernelFormula, LaunchBuilder, Launches
+from .targets import Target
+
+_ELEMENTS_PER_THREAD = 32
+# The speed of a full tile, by the warps of a program and by the bytes that a thread loads at once.
+_SPEED_BY_WARPS = {4: 1.0, 8: 0.92}
+_SPEED_BY_VECTOR = {16: 1.0, 8: 0.9, 4: 0.78, 2: 0.6}
+
+
+class Group(NamedTuple):
+    """A program's work: `slabs` slabs, in a tile of `block_rows` rows.
+
+    `speed` is the group's fill, less what it loses to a large program or to short vectors.
+    """
+
+    speed: float
+    slabs: int
+    block_rows: int
+    warps: int
+
+
+def _groups(geometry: RowGeometry, target: Target) -> Iterator[Group]:
+    """Yield the largest group that fits each size of tile and starts on each size of vector."""
+    slab_size, size = geometry.length * geometry.inner, geometry.element_bytes
+    for warps, full_speed in _SPEED_BY_WARPS.items():
+        elements = warps * target.warp_size * _ELEMENTS_PER_THREAD
+        block_rows = elements // next_power_of_2(geometry.length)
+        for vector_bytes, vector_speed in _SPEED_BY_VECTOR.items():
+            multiple = vector_bytes // math.gcd(vector_bytes, slab_size * size)
+            if slabs := block_rows // geometry.inner // multiple * multiple:
+                fill = slabs * slab_size / elements
+                yield Group(fill * full_speed * vector_speed, slabs, block_rows, warps)
+
+
+def _least_speed(geometry: RowGeometry) -> float:
+    """Return the `Group.speed` from which groups are faster than tiles or strips."""
+    inner, length = geometry.inner, geometry.length
+    if geometry.family == "reduce":  # Its tiles make no scattered stores, and so lose little.
+        return 0.6 if inner <= 64 and length <= 128 else math.inf
+    if not geometry.is_half_softmax:
+        return 0.42
+    if inner > 40 or inner % 16 == 0 or length * inner > 2560:
+        return math.inf
+    return 0.4 if inner * geometry.element_bytes < SECTOR_BYTES else 0.6
+
+
+def group_for(geometry: RowGeometry, target: Target) -> Group | None:
+    """Return the best group of adjoining slabs, or None if it is slow or leaves cores idle."""
+    if geometry.length < 2 or not (best := max(_groups(geometry, target), default=None)):
+        return None
+    fills_the_gpu = geometry.rows >= target.cores * best.slabs * geometry.inner
+    return best if fills_the_gpu and best.speed >= _least_speed(geometry) else None
+
+
+def divider(divisor: int) -> int:
+    """Return a multiplier and, in the lowest 5 bits, a shift that divide numbers under 2^14."""
+    shift = 14 + (divisor - 1).bit_length()
+    return cdiv(2**shift, divisor) << 5 | shift
+
+
+def schedule(
+    formula: KernelFormula, rows: RowView, geometry: RowGeometry, target: Target
+) -> Launches | None:
+    """Return the launch that reads adjoining slabs in groups, or None if they do not suit."""
+    if formula.cast or not (group := group_for(geometry, target)):
+        return None
+    inner, length, size = geometry.inner, geometry.length, geometry.element_bytes
+    group_rows = group.slabs * inner
+    vector = math.gcd(group_rows * length, VECTOR_BYTES // size)
+    input_registers = _ELEMENTS_PER_THREAD * geometry.inputs * size // 4
+    plan = LaunchPlan(group.block_rows, next_power_of_2(length), group.warps)
+    launch = LaunchBuilder(formula, rows, geometry, plan, target).launch(
+        small_slabs.in_groups,
+        cdiv(geometry.rows, group_rows),
+        # Without a limit, the code for a ragged end would take registers from every program.
+        max_registers=input_registers + 48,
+        n_rows=geometry.rows,
+        group_rows=group_rows,
+        inner_divider=divider(inner),
+        slab_divider=divider(inner * length),
+        DIVISOR=vector,
+        RAGGED_END=geometry.rows * length % vector > 0,
+        SWIZZLE=inner * length * size % 32 == 0,
+    )
+    return (launch,), 0

@@ -1,0 +1,82 @@
+"""The schedule for small matrices: its kernel, and the groups that it gets for large tensors."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from slab_checks import check_reductions, check_softmaxes, geometry_of, pose_as_nvidia
+
+from conftest import DEVICE, needs_gpu
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+FAMILIES = ("normalise", "backward", "reduce")
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((101, 13, 3), torch.bfloat16),  # The last group ends within a vector.
+        ((44, 16, 6), torch.float16),  # swizzled
+        ((77, 12, 6), torch.float32),  # swizzled, with padded lines
+        ((700, 2, 3), torch.float32),
+        ((5, 127, 15), torch.float32),  # in vectors of two elements
+    ],
+)
+def test_groups_are_right(ops, monkeypatch, shape, dtype):
+    pose_as_nvidia(ops, monkeypatch, cores=1)
+    for family in FAMILIES:
+        geometry = geometry_of(ops, family, shape, dtype.itemsize)
+        assert ops.small_slab_plans.group_for(geometry, ops.targets.Target("nvidia", 1))
+    check_softmaxes(ops, shape, dtype)
+    check_reductions(ops, shape, dtype)
+
+
+def test_a_divider_is_exact_and_stays_within_32_bits(ops):
+    numbers = torch.arange(2**14)
+    for divisor in (*range(2, 300), *range(301, 2**13, 37), 2**13 - 1, 2**13):
+        multiplier, shift = divmod(ops.small_slab_plans.divider(divisor), 32)
+        assert numbers[-1] * multiplier < 2**31
+        assert torch.equal(numbers * multiplier >> shift, numbers // divisor)
+
+
+def random_small_slabs(draw):
+    length, inner = (round(math.exp(draw.uniform(0.5, math.log(n)))) for n in (1000, 600))
+    return max(1, draw.randint(2 * 10**6, 9 * 10**6) // (length * inner)), length, inner
+
+
+def test_a_chosen_group_fits_its_tile(ops):
+    target, draw, chosen = ops.targets.Target("nvidia", 132), random.Random(0), 0
+    for family, size, _ in itertools.product(FAMILIES, (2, 4), range(300)):
+        _, length, inner = shape = random_small_slabs(draw)
+        if group := ops.small_slab_plans.group_for(geometry_of(ops, family, shape, size), target):
+            chosen += 1
+            assert 0 < group.slabs * inner <= group.block_rows
+            assert group.block_rows * length <= 2**13  # as `divider` needs
+    assert chosen > 500
+
+
+@needs_gpu
+@pytest.mark.parametrize("seed", range(60))
+def test_random_shapes_are_right_in_groups(ops, seed):
+    draw, dtype = random.Random(seed), (torch.bfloat16, torch.float16, torch.float32)[seed % 3]
+    target = ops.targets.target_of(torch.device("cuda", 0))
+    if not target.has_gather:
+        pytest.skip("groups need an NVIDIA GPU and Triton 3.4")
+    for families, check in ((FAMILIES[:2], check_softmaxes), (FAMILIES[2:], check_reductions)):
+        for shape in (random_small_slabs(draw) for _ in itertools.count()):
+            geometries = (geometry_of(ops, family, shape, dtype.itemsize) for family in families)
+            if all(ops.small_slab_plans.group_for(geometry, target) for geometry in geometries):
+                break
+        check(ops, shape, dtype)
+
+
+@needs_gpu
+def test_groups_reach_past_32_bit_offsets(ops):
+    if torch.cuda.mem_get_info()[0] < 12e9:
+        pytest.skip("needs 12 GB of free GPU memory")
+    slabs = torch.randn(999, 13, 3, device=DEVICE).bfloat16()
+    x, total = slabs.repeat(2**31 // slabs.numel() + 2, 1, 1), slabs.double().logsumexp(1, True)
+    torch.testing.assert_close(ops.log_softmax(x, 1)[-999:], (slabs - total).bfloat16())
+    torch.testing.assert_close(ops.logsumexp(x, 1, True)[-999:], total.bfloat16())
