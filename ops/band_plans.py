@@ -8,66 +8,101 @@ from .kernels import bands, splits
 from .kernels.tiles import INNER_ONLY
 from .plans import LaunchPlan
 from .rows import RowView
-from .scheduling import KernelFormula, LaunchBuilder, Launches
+from .scheduling import STATS_PER_PROGRAM, KernelFormula, LaunchBuilder, Launches
 from .targets import Target
 
-_MERGED_ROWS = 128  # by each program of `splits.merged`
+_WARPS = 4
+_LEAST_BYTES = 2**24
+# The speed of a full band, by the bytes that a program loads from each line.
+_SPEED_BY_WIDTH = {256: 1.0, 128: 0.92, 64: 0.8}
+# The least share of the loaded positions that must belong to a band's rows.
+_LEAST_PRODUCT_FILL, _LEAST_LOGSUMEXP_FILL = 0.55, 0.7
+_BYTES_IN_FLIGHT = 2**16  # Bands are split among programs until each SM loads this much at once.
+_MERGED_ROWS = 128  # the size of a tile for `splits.merged`
 
 
-class BandSizes(NamedTuple):
+class Bands(NamedTuple):
+    """The bands of a slab. In a step, a thread loads `vectors` vectors, `lines` lines apart."""
+
+    per_slab: int
     positions: int
-    warps: int
-    unrolled: int
-    fill: int
+    lines: int
+    vectors: int
 
 
-def sizes_for(geometry: RowGeometry, target: Target) -> BandSizes | None:
-    return None
+def _tiles_suffice(geometry: RowGeometry) -> bool:
+    """Return whether a tile's loads are wide enough, or the rows too short to repay a band's merge.
+
+    Narrow loads cost instructions, of which a half-precision logsumexp has the fewest to spare.
+    """
+    is_half = geometry.element_bytes == 2
+    if geometry.is_product:
+        return geometry.vector > 1 or geometry.length < (64 if is_half else 256)
+    return geometry.loads_whole_vectors or not is_half or geometry.length < 256
+
+
+def bands_for(geometry: RowGeometry, target: Target) -> Bands | None:
+    """Return the best bands for adjoining slabs, or None if tiles are as fast."""
+    inner, size = geometry.inner, geometry.element_bytes
+    if geometry.family != "reduce" or geometry.nbytes < _LEAST_BYTES or _tiles_suffice(geometry):
+        return None
+    if geometry.length * inner >= 2**30:  # The offsets within a slab have 32 bits.
+        return None
+    # An online sum of exps rescales once in each step, which longer steps make cheaper.
+    vectors = 4 if geometry.is_product else 8
+    least_fill = _LEAST_PRODUCT_FILL if geometry.is_product else _LEAST_LOGSUMEXP_FILL
+    largest_shift, speeds = VECTOR_BYTES // size - geometry.vector, {}
+    for width, speed in _SPEED_BY_WIDTH.items():
+        positions, lines = width // size, _WARPS * target.warp_size * VECTOR_BYTES // width
+        count = cdiv(inner, positions - largest_shift)
+        fill = inner / (count * positions)
+        if fill >= least_fill and geometry.length >= 2 * lines * vectors:
+            speeds[Bands(count, positions, lines, vectors)] = fill * speed
+    return max(speeds, key=speeds.__getitem__, default=None)
 
 
 def schedule(
     formula: KernelFormula, rows: RowView, geometry: RowGeometry, target: Target
 ) -> Launches | None:
-    if formula.cast or not (sizes := sizes_for(geometry, target)):
+    """Return the launches that reduce adjoining slabs in bands, or None if they do not suit."""
+    if formula.cast or not (chosen := bands_for(geometry, target)):
         return None
-    inner, vector = geometry.inner, VECTOR_BYTES // geometry.element_bytes
-    n_bands = cdiv(inner, sizes.positions - vector + geometry.vector)
-    lines = sizes.warps * target.warp_size * vector // sizes.positions
-    programs = geometry.rows // inner * n_bands
-    steps, tiles = (
-        cdiv(geometry.length - 1, lines * sizes.unrolled),
-        cdiv(geometry.rows, _MERGED_ROWS),
-    )
-    entry_size = tiles * 2 * _MERGED_ROWS
-    splits_that_fit = geometry.max_scratch_bytes // (entry_size * geometry.accumulator_bytes) - 1
-    wanted = cdiv(target.cores * sizes.fill, programs * sizes.warps)
-    n_splits = max(1, min(wanted, splits_that_fit, steps // 2, 64))
-    plan = LaunchPlan(_MERGED_ROWS, sizes.unrolled, sizes.warps)
+    all_bands = geometry.rows // geometry.inner * chosen.per_slab
+    steps = cdiv(geometry.length - 1, chosen.lines * chosen.vectors)
+    step_bytes = chosen.lines * chosen.vectors * chosen.positions * geometry.element_bytes
+    tiles = cdiv(geometry.rows, _MERGED_ROWS)
+    scratch_per_split = tiles * 2 * _MERGED_ROWS
+    splits_that_fit = geometry.max_scratch_bytes // (scratch_per_split * geometry.accumulator_bytes)
+    wanted_splits = cdiv(target.cores * _BYTES_IN_FLIGHT, all_bands * step_bytes)
+    # The scratch buffer starts with room for the merged statistics, which is one split's worth.
+    n_splits = max(1, min(wanted_splits, splits_that_fit - 1, steps // 2, STATS_PER_PROGRAM))
+    plan = LaunchPlan(_MERGED_ROWS, chosen.vectors, _WARPS)
     builder = LaunchBuilder(formula, rows, geometry, plan, target)
-    shared = {"n_tiles": tiles, "n_splits": n_splits}
-    first = builder.launch(
+    reduction = builder.launch(
         bands.in_bands,
-        programs * n_splits,
-        **shared,
+        all_bands * n_splits,
+        n_tiles=tiles,
+        n_splits=n_splits,
         n_steps=cdiv(steps, n_splits),
-        n_bands=n_bands,
-        band_rows=cdiv(cdiv(inner, n_bands), geometry.vector) * geometry.vector,
-        DIVISOR=vector,
-        BLOCK_P=sizes.positions,
-        LINES=lines,
+        n_bands=chosen.per_slab,
+        # If this is a multiple of `geometry.vector`, so is every shift.
+        band_rows=cdiv(geometry.inner, chosen.per_slab * geometry.vector) * geometry.vector,
+        DIVISOR=VECTOR_BYTES // geometry.element_bytes,
+        BLOCK_P=chosen.positions,
+        LINES=chosen.lines,
     )
     if n_splits == 1:
-        return (first,), 0
+        return (reduction,), 0
     block_splits = next_power_of_2(n_splits)
-    slice_rows = min(_MERGED_ROWS, 512 // block_splits)
+    slice_rows = min(_MERGED_ROWS, STATS_PER_PROGRAM // block_splits)
     merge = builder.launch(
         splits.merged,
         tiles * _MERGED_ROWS // slice_rows,
-        4,
-        **shared,
+        n_tiles=tiles,
+        n_splits=n_splits,
         n_inner=geometry.rows,
         ROW_TILING=INNER_ONLY.value,
         SLICE=slice_rows,
         BLOCK_SPLITS=block_splits,
     )
-    return (first, merge), entry_size * (1 + n_splits)
+    return (reduction, merge), scratch_per_split * (1 + n_splits)

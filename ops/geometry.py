@@ -96,6 +96,11 @@ class RowGeometry:
         return min(self.divisor, VECTOR_BYTES // self.element_bytes)
 
     @property
+    def loads_whole_vectors(self) -> bool:
+        """Whether a tile of an `outer_dim` call can load 16 bytes at a time."""
+        return self.vector * self.element_bytes == VECTOR_BYTES
+
+    @property
     def is_flat(self) -> bool:
         """Whether the rows are short and ragged, and they and their results lie with no gaps."""
         result_per_element = self.family != "reduce" and not self.y_per_row

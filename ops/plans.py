@@ -209,7 +209,11 @@ def _outer_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKi
     if cols > (1024 if many_rows else 128):
         return ShapeKind(OUTER_DIM, alignment=geometry.alignment)
     loose = cols > 64 and geometry.length < LOOSE * cols
-    return ShapeKind(OUTER_DIM, size, geometry.alignment, loose, cols=cols)
+    # A "skewed" tile would share these few columns among warps, whose merge is slow for vectors of
+    # 8 rows, because they meet in the same banks of shared memory.
+    acts_aligned = size == "short" and geometry.family == "reduce" and geometry.vector == 8
+    alignment = "" if acts_aligned else geometry.alignment
+    return ShapeKind(OUTER_DIM, size, alignment, loose, cols=cols)
 
 
 def _last_dim_kind(geometry: RowGeometry, target: Target, cols: int) -> ShapeKind:

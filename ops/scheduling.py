@@ -16,7 +16,7 @@ from .rows import RowView
 from .targets import Target
 
 _COUNTERS_PER_PROGRAM = 1024  # in `cleared`
-_STATS_PER_PROGRAM = 512  # in `merged`; more would make its few programs slow
+STATS_PER_PROGRAM = 512  # in `merged`; more would make its few programs slow
 MAX_POLLS = 2**16  # about 40 ms, while most waits take microseconds
 TENSOR_ARGUMENTS = 4  # Every row-wise kernel begins with x_ptr, y_ptr, out_ptr and stats_ptr.
 
@@ -206,7 +206,7 @@ def _split(builder: LaunchBuilder) -> Launches:
     block_splits = next_power_of_2(target.cores if target.fixed_grid else n_splits)
     # With few splits, each program of the second pass merges them, which saves a launch.
     if builder.formula.reduces or 4 * block_splits > plan.block_cols:
-        slice_rows = min(plan.block_rows, max(1, _STATS_PER_PROGRAM // block_splits))
+        slice_rows = min(plan.block_rows, max(1, STATS_PER_PROGRAM // block_splits))
         programs = tiles * plan.block_rows // slice_rows
         warps = min(4, cdiv(slice_rows * block_splits, 128))
         launches.append(

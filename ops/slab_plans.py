@@ -4,7 +4,7 @@ A slab is a contiguous matrix whose columns are the op's rows. The kernels read 
 folded into lines in which each position always belongs to the same row.
 """
 
-from .geometry import CACHED_BYTES, VECTOR_BYTES, RowGeometry
+from .geometry import CACHED_BYTES, LOOSE, VECTOR_BYTES, RowGeometry
 from .integers import cdiv, next_power_of_2
 from .kernels import slabs, splits
 from .kernels.tiles import PADDED
@@ -13,7 +13,7 @@ from .rows import RowView
 from .scheduling import KernelFormula, LaunchBuilder, Launches
 from .targets import Target
 
-_MOST_ROWS = 64  # in a slab
+_FEW_ROWS, _MOST_ROWS = 32, 64  # in a slab
 _LEAST_SLAB_BYTES = 2**23
 _WARPS, _WARPS_PER_CORE = 4, 16
 _LINES = 8  # in a tile; a thread loads one vector of 16 bytes from each
@@ -22,14 +22,16 @@ _LINES = 8  # in a tile; a thread loads one vector of 16 bytes from each
 def _tiles_are_slower(geometry: RowGeometry) -> bool:
     """Return whether tiles of rows would be partly empty, or would load too little at a time.
 
-    A backward op's first pass is only a sum, so it suffers less from either. In float32 its tiles
-    are the faster up to 32 rows.
+    A backward op's first pass is only a sum, so it suffers less from either. In float32 and with
+    few rows, its tiles are the slower only if they are both loose and unaligned.
     """
     # `inner` is the number of rows in one slab, and `vector` is how many of them one load covers.
-    is_partly_empty = geometry.inner != next_power_of_2(geometry.inner)
-    if geometry.family == "backward":
-        return is_partly_empty and (geometry.element_bytes == 2 or geometry.inner > 32)
-    return is_partly_empty or geometry.vector * geometry.element_bytes < 8
+    fill = geometry.inner / next_power_of_2(geometry.inner)
+    if geometry.family != "backward":
+        return fill < 1 or geometry.vector * geometry.element_bytes < 8
+    if geometry.element_bytes == 4 and geometry.inner <= _FEW_ROWS:
+        return fill < LOOSE and not geometry.loads_whole_vectors
+    return fill < 1
 
 
 def schedule(

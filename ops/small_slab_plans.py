@@ -17,6 +17,7 @@ from .scheduling import KernelFormula, LaunchBuilder, Launches
 from .targets import Target
 
 _ELEMENTS_PER_THREAD = 32
+_LARGEST_SLAB = 2560  # elements; strips suit a larger one
 # The speed of a full tile, by the warps of a program and by the bytes that a thread loads at once.
 _SPEED_BY_WARPS = {4: 1.0, 8: 0.92}
 _SPEED_BY_VECTOR = {16: 1.0, 8: 0.9, 4: 0.78, 2: 0.6}
@@ -51,12 +52,17 @@ def _least_speed(geometry: RowGeometry) -> float:
     """Return the `Group.speed` from which groups are faster than tiles or strips."""
     inner, length = geometry.inner, geometry.length
     if geometry.family == "reduce":  # Its tiles make no scattered stores, and so lose little.
-        return 0.6 if inner <= 64 and length <= 128 else math.inf
-    if not geometry.is_half_softmax:
-        return 0.42
-    if inner > 40 or inner % 16 == 0 or length * inner > 2560:
+        is_small = (inner <= 64 and length <= 32) or (inner <= 8 and length <= 128)
+        return 0.6 if is_small else math.inf
+    tiles_are_fast = geometry.loads_whole_vectors and (inner >= 16 or length > 32)
+    is_large = length * inner > _LARGEST_SLAB or inner > (40 if geometry.is_half_softmax else 128)
+    if tiles_are_fast or is_large:
         return math.inf
-    return 0.4 if inner * geometry.element_bytes < SECTOR_BYTES else 0.6
+    if not geometry.is_half_softmax:
+        return 0.45 if length <= 32 else 0.6
+    if inner * geometry.element_bytes >= SECTOR_BYTES:
+        return 0.6
+    return 0.4 if length <= 64 else 0.5  # Each store of a tile would write only parts of sectors.
 
 
 def group_for(geometry: RowGeometry, target: Target) -> Group | None:

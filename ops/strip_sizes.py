@@ -5,8 +5,9 @@ of a copy's, and the quickest is taken. The estimate follows Little's law: a pro
 from its loads until its stores, so the more bytes an SM holds, the less that latency costs.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .geometry import CACHED_BYTES, SECTOR_BYTES, VECTOR_BYTES, RowGeometry
@@ -19,6 +20,7 @@ _LONG_BACKWARD = 12288  # elements in a row
 # With fewer steps, merging the lanes costs more than the data does.
 _FEWEST_STEPS, _FEWEST_NARROW_HALF_STEPS = 4, 6
 _MOST_WORDS = 8  # that a thread collects from other programs; with more it spills registers
+_MOST_WIDE_PARTS = 32  # With more, strips are far slower than tiles.
 _LEAST_PART_BYTES = 128  # of one row; with less, the exchange costs more than it saves
 _LEAST_FILL = 0.75  # of a tile or an unfolded strip that does not waste too much
 _WARPS = (2, 4, 8, 16)
@@ -98,7 +100,7 @@ def slabs_per_batch(sizes: StripSizes, geometry: RowGeometry) -> int:
 
 def _tiles_suffice(geometry: RowGeometry) -> bool:
     """Return whether tiles load whole vectors, and either hold whole rows or are pipelined well."""
-    if geometry.vector * geometry.element_bytes < VECTOR_BYTES:
+    if not geometry.loads_whole_vectors:
         return False
     # The exchange of strips grows with a row's length, and the cost of pipelined tiles does not.
     is_pipelined = geometry.divisor == 16 and geometry.nbytes >= CACHED_BYTES
@@ -134,41 +136,68 @@ def _narrow_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes
 
 def _wide_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
     """Yield strips of a few positions, with enough parts that each line starts on a vector."""
-    inner, length = geometry.inner, geometry.length
-    vector, per_step = VECTOR_BYTES // geometry.element_bytes, 4 * geometry.inputs
-    # With a multiple of the first number of parts, lines start on vectors; of the second, sectors.
-    multiples = {n // math.gcd(n, inner) for n in (vector, SECTOR_BYTES // geometry.element_bytes)}
-    for warps, strip_bytes in _WIDE_SHAPES:
-        threads, positions = warps * target.warp_size, strip_bytes // geometry.element_bytes
-        lines = threads * vector // positions
-        for multiple in sorted(multiples):
-            parts = multiple * cdiv(length, multiple * lines * (96 // per_step))
-            steps = cdiv(length, parts * lines)
-            registers = _register_limit(steps * per_step + 32, threads)
-            if parts * inner >= positions:
-                yield StripSizes(
-                    False, parts, inner, positions, lines, steps, vector, warps, registers
-                )
+    inner, length, size = geometry.inner, geometry.length, geometry.element_bytes
+    # The bytes of a vector, the bytes on which lines start, and the registers that hold input.
+    ways = [(VECTOR_BYTES, VECTOR_BYTES, 96), (VECTOR_BYTES, SECTOR_BYTES, 96)]
+    if geometry.is_half_softmax and inner % 2:  # Half the parts have half as much to exchange.
+        ways.append((VECTOR_BYTES // 2, VECTOR_BYTES // 2, 84))
+    for (warps, strip_bytes), way in itertools.product(_WIDE_SHAPES, ways):
+        vector_bytes, alignment, input_registers = way
+        vector, per_step = vector_bytes // size, vector_bytes // 4 * geometry.inputs
+        threads, positions = warps * target.warp_size, strip_bytes // size
+        lines, multiple = (
+            threads * vector // positions,
+            alignment // math.gcd(alignment, inner * size),
+        )
+        parts = multiple * cdiv(length, multiple * lines * (input_registers // per_step))
+        steps = cdiv(length, parts * lines)
+        registers = _register_limit(steps * per_step + 32, threads)
+        if parts * inner >= positions and (vector_bytes == VECTOR_BYTES or parts == multiple):
+            yield StripSizes(False, parts, inner, positions, lines, steps, vector, warps, registers)
+
+
+def _unfolded_ways(geometry: RowGeometry) -> Iterable[tuple[int, int]]:
+    """Return the bytes across an unfolded strip and its most steps, from the best pair on.
+
+    The wider a strip is, the fewer cache sectors it shares with its neighbours. Unfolded strips
+    differ from a tile only in that their length need not be a power of two, which matters little to
+    short rows in float32, or to rows that nearly fill a small tile.
+    """
+    length = geometry.length
+    widths = (512, 256, 128, 64) if geometry.element_bytes == 2 else (512, 256, 128)
+    if geometry.loads_whole_vectors or length <= (4 if geometry.element_bytes == 2 else 64):
+        return ()
+    if not geometry.is_half_softmax:
+        return itertools.product(widths, (min(32, 64 // _unfolded_registers(geometry)),))
+    if geometry.vector > 1:
+        return itertools.product(widths, (16, 32))
+    if _LEAST_FILL * next_power_of_2(length) <= length <= 16:
+        return ()
+    return itertools.product((1024, *widths) if length <= 32 else widths[1:], (32,))
+
+
+def _unfolded_registers(geometry: RowGeometry) -> int:
+    """Return the registers that hold a vector of each input, for an unfolded strip."""
+    return geometry.inputs * cdiv(geometry.vector * geometry.element_bytes, 4)
 
 
 def _unfolded_strips(geometry: RowGeometry, target: Target) -> StripSizes | None:
-    """Return strips of whole unaligned rows, which a program loads in less than whole vectors.
-
-    They differ from a tile only in that their length need not be a power of two, which matters
-    little to short rows in float32.
-    """
-    length, size, vector = geometry.length, geometry.element_bytes, geometry.vector
-    most_steps = min(32, 64 // (geometry.inputs * cdiv(vector * size, 4)))
-    lines = next_power_of_2(cdiv(length, most_steps))
-    if vector * size == VECTOR_BYTES or length <= (4 if size == 2 else 64) or lines > 16:
-        return None
-    per_warp = target.warp_size * vector * (2 if length * vector <= 8 else 1)  # in one step
-    for strip_bytes in (512, 256, 128, 64) if lines == 1 else (256, 128, 64):
-        inner, positions = geometry.inner, strip_bytes // size
-        warps, steps = positions * lines // per_warp, cdiv(length, lines)
-        if warps in _WARPS and inner >= _LEAST_FILL * cdiv(inner, positions) * positions:
-            return StripSizes(False, 1, inner, positions, lines, steps, vector, warps, 0)
-    return None
+    """Return strips of whole unaligned rows, which a program loads in less than whole vectors."""
+    inner, length, vector = geometry.inner, geometry.length, geometry.vector
+    alone_on_a_core = []  # These take so many registers that an SM runs only one program.
+    for strip_bytes, most_steps in _unfolded_ways(geometry):
+        positions = strip_bytes // geometry.element_bytes
+        lines = next_power_of_2(cdiv(length, most_steps))
+        steps = cdiv(length, lines)
+        vectors_per_thread = 2 if strip_bytes == 1024 or length * vector <= 8 else 1  # in a step
+        warps = positions * lines // (target.warp_size * vector * vectors_per_thread)
+        is_filled = inner >= _LEAST_FILL * cdiv(inner, positions) * positions
+        if warps in _WARPS and is_filled:
+            sizes = StripSizes(False, 1, inner, positions, lines, steps, vector, warps, 0)
+            if warps < 16 or steps * _unfolded_registers(geometry) <= 40:
+                return sizes
+            alone_on_a_core.append(sizes)
+    return alone_on_a_core[0] if alone_on_a_core else None
 
 
 def _words_per_thread(sizes: StripSizes, geometry: RowGeometry, target: Target) -> float:
@@ -188,6 +217,7 @@ def _can_run(sizes: StripSizes, geometry: RowGeometry, target: Target) -> bool:
     can_wait = target.pipelining and sizes.parts * (2 if sizes.is_narrow else 4) <= target.cores
     return sizes.parts == 1 or (
         can_wait
+        and (sizes.is_narrow or sizes.parts <= _MOST_WIDE_PARTS)
         and geometry.length * geometry.element_bytes >= _LEAST_PART_BYTES * sizes.parts
         and _words_per_thread(sizes, geometry, target) <= _MOST_WORDS
         and slabs_per_batch(sizes, geometry) > 0

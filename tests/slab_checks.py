@@ -40,10 +40,10 @@ def check_softmaxes(ops, shape, dtype):
         torch.testing.assert_close(result.double(), exact, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def check_reductions(ops, shape, dtype):
+def check_reductions(ops, shape, dtype, may_use_tiles=False):
     """Compare logsumexp and prod with float64, and see that no tile is used."""
     x = torch.randn(shape, device=DEVICE).to(dtype)
-    # Each factor changes the product by its sign, or by a factor of two or more.
+    # These products are exact, and a factor that is lost or taken twice changes half of them.
     factors = torch.where(x < 0, -1.0, 1.0).to(dtype)
     factors[:, 0] *= 2
     factors[:, -1] *= 4
@@ -51,7 +51,7 @@ def check_reductions(ops, shape, dtype):
     x[0, :-1, 0], x[0, :, 1], x[-1, -1, -1], x[-1, 0, 0] = -torch.inf, -torch.inf, torch.nan, 9
     with ops.tuning.trying(trial := ops.tuning.TileTrial(0)):
         total, product = ops.logsumexp(x, 1), ops.prod_dim(factors, 1)
-    assert not trial.kind
+    assert may_use_tiles or not trial.kind
     close = {"rtol": max(torch.finfo(dtype).eps, 2e-6), "atol": 1e-5, "equal_nan": True}
     torch.testing.assert_close(total.double(), x.double().logsumexp(1), **close)
     torch.testing.assert_close(product.double(), factors.double().prod(1), **close)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
     ("shape", "dtype", "sizes"),
     [
         ((6, 19, 9), torch.float32, (False, 4, 9, 16, 2, 3, 4)),  # with edges, and in batches
+        ((3, 23, 13), torch.bfloat16, (False, 4, 13, 32, 2, 3, 4)),  # in vectors of 8 bytes
         ((2, 32, 11), torch.float16, (False, 8, 11, 32, 1, 4, 8)),  # with no edges
         ((3, 75, 3), torch.bfloat16, (True, 1, 48, 64, 1, 5, 8)),  # a slab for each program
         ((2, 99, 5), torch.float32, (True, 3, 40, 64, 1, 5, 4)),
@@ -62,7 +63,20 @@ def test_the_chosen_strips_cover_a_slab_within_the_kernels_limits(ops, cores):
         if sizes.parts > 1:
             assert 2 * sizes.parts <= cores
             assert ops.strip_sizes.slabs_per_batch(sizes, geometry) > 0
-    assert len(ways) == 5
+    assert len(ways) == 6
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("normalise", (1, 50257, 1000)),  # It would need 33 parts.
+        ("backward", (2, 24768, 1016)),
+        ("normalise", (64, 1024, 1024)),  # An aligned tile holds its rows with no padding.
+    ],
+)
+def test_half_precision_shapes_that_strips_would_slow_keep_their_tiles(ops, family, shape):
+    geometry = geometry_of(ops, family, shape, 2)
+    assert ops.strip_sizes.sizes_for(geometry, ops.targets.Target("nvidia", 132)) is None
 
 
 def test_no_program_waits_if_pipelining_is_off(ops):
