@@ -226,7 +226,8 @@ def _load_x(
     elif OP <= LAST_SOFTMAX_OP:
         x = convert(tl.load(x_ptrs, mask, other=float("-inf"), eviction_policy=EVICT), ACC_DTYPE)
     elif OP >= PROD:
-        x = convert(tl.load(x_ptrs, mask, other=1, eviction_policy=EVICT), ACC_DTYPE)
+        # Triton's interpreter would take an integer 1 for the bits of a bfloat16.
+        x = convert(tl.load(x_ptrs, mask, other=1.0, eviction_policy=EVICT), ACC_DTYPE)
     else:
         x = convert(tl.load(x_ptrs, mask, other=0, eviction_policy=EVICT), ACC_DTYPE)
     return x

@@ -40,7 +40,7 @@ def test_bands_are_right(ops, monkeypatch, shape, dtype, per_slab, cores):
 @pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter shows each load")
 def test_no_vector_reaches_outside_the_tensor(ops, monkeypatch):
     def recording_load(builder, pointers, mask, *others):
-        addresses.update(pointers.data[mask.data].tolist())
+        addresses.update(pointers.data[mask.data.astype(bool)].tolist())
         return load(builder, pointers, mask, *others)
 
     addresses, load = set(), InterpreterBuilder.create_masked_load

@@ -41,6 +41,11 @@ def test_a_reductions_gradient_follows_changing_shapes_and_any_layout(ops, dims,
             torch.testing.assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.int8])
+def test_a_tiles_padding_leaves_a_product_unchanged(ops, dtype):
+    assert ops.prod_dim(torch.full((3, 5), 2, dtype=dtype, device=DEVICE), 1).tolist() == [32] * 3
+
+
 def test_a_gradient_has_the_dtype_of_its_input(ops):
     x = tensor([0.5, 1.5]).half()
     for result in (ops.log_softmax(x, 0, True), ops.prod(x, dtype=torch.float64)):
