@@ -5,7 +5,8 @@
         y = x.log_softmax(-1)
 
 A row-wise call goes through `registered` (autograd and tracing), `rowwise` (the tensors as rows),
-`plans` (the tile sizes), `scheduling` (the launches) and `launch`, to a kernel in `kernels`.
+`plans` (the tile sizes), `scheduling` (the launches) and `launch`, to a kernel in `kernels`. Over a
+middle dim, one of the modules named `*_plans` may take the place of `plans`.
 """
 
 from .shadowing import defer_to_local_folder

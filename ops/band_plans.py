@@ -1,4 +1,4 @@
-"""The launches of `kernels.bands`, which explains slabs, bands and lines. They use no table."""
+"""The launches of `kernels.bands`, which explains slabs and bands. They use no tuning table."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,10 @@ _MERGED_ROWS = 128  # the size of a tile for `splits.merged`
 
 
 class Bands(NamedTuple):
-    """The bands of a slab. In a step, a thread loads `vectors` vectors, `lines` lines apart."""
+    """How a slab is cut into `per_slab` bands, of which each loads `positions` elements of a line.
+
+    In a step, a thread loads `vectors` vectors that are `lines` lines apart.
+    """
 
     per_slab: int
     positions: int
@@ -65,7 +68,9 @@ def schedule(
     formula: KernelFormula, rows: RowView, geometry: RowGeometry, target: Target
 ) -> Launches | None:
     """Return the launches that reduce adjoining slabs in bands, or None if they do not suit."""
-    if formula.cast or not (chosen := bands_for(geometry, target)):
+    if formula.cast or not rows.has_results_in_order:
+        return None
+    if not (chosen := bands_for(geometry, target)):
         return None
     all_bands = geometry.rows // geometry.inner * chosen.per_slab
     steps = cdiv(geometry.length - 1, chosen.lines * chosen.vectors)

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 _ONE_AT_A_TIME = threading.RLock()
-_variables: dict[str, Any] = {}  # those of `_reservations`, which the lock guards
+# The argument of the next reservation. It is a stack, since a signal handler may draw in between.
+_wanted_words: list[int] = []
 
 
 def reserve(generator: torch.Generator, device: torch.device, count: int) -> tuple[int, int]:
@@ -30,34 +31,38 @@ def reserve(generator: torch.Generator, device: torch.device, count: int) -> tup
         generator.set_offset((offset := generator.get_offset()) + words)
         return generator.initial_seed(), offset
     with _ONE_AT_A_TIME:
-        _variables["words"] = words
-        next(_reservations(generator, device))
-        return _variables["seed"], _variables["offset"]
+        _wanted_words.append(words)
+        *_, seed, offset = next(_reservations(generator, device))
+    return seed, offset
 
 
 @functools.lru_cache(maxsize=16)
-def _reservations(generator: torch.Generator, device: torch.device) -> Iterator[object]:
+def _reservations(generator: torch.Generator, device: torch.device) -> Iterator[tuple[Any, ...]]:
     """Return an endless iterator. Each `next` makes one reservation, by the steps below in order.
 
     The steps are lazy `map`s of functions that are written in C, so no Python code runs between
     them. Neither a KeyboardInterrupt nor a thread that seeds or saves the generator can therefore
     come in while it has the spare state. Only an aten op that has already released the GIL can.
     """
+    variables: dict[str, Any] = {}
 
     def read(name: str) -> Iterator[Any]:
-        return map(_variables.__getitem__, itertools.repeat(name))
+        return map(variables.__getitem__, itertools.repeat(name))
 
     def assign(name: str, values: Iterator[Any]) -> Iterator[None]:
-        return map(_variables.__setitem__, itertools.repeat(name), values)
+        return map(variables.__setitem__, itertools.repeat(name), values)
 
     methods, switch_to = type(generator), generator.graphsafe_set_state
     return zip(
-        assign("state", iter(generator.graphsafe_get_state, None)),  # This is no copy.
+        assign("words", iter(_wanted_words.pop, None)),
+        assign("state", iter(generator.graphsafe_get_state, None)),  # The generator shares it.
         map(switch_to, itertools.repeat(_spare_state(device))),
         assign("seed", map(methods.initial_seed, read("state"))),
         assign("offset", map(methods.get_offset, read("state"))),
         map(methods.set_offset, read("state"), map(operator.add, read("offset"), read("words"))),
         map(switch_to, read("state")),
+        read("seed"),
+        read("offset"),
         strict=True,
     )
 

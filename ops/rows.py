@@ -83,6 +83,15 @@ class RowView:
         return has_slabs and (self.outer.size == 1 or self.outer.strides[0] == slab_size)
 
     @property
+    def has_results_in_order(self) -> bool:
+        """Whether a reduction's result has the rows of each slab together, and the slabs in order.
+
+        It has not if the input is permuted, as an image is by `hwc.permute(2, 0, 1)`.
+        """
+        slabs_in_order = self.outer.size == 1 or self.outer.strides[-1] == self.inner.size
+        return self.inner.strides[-1] == 1 and slabs_in_order
+
+    @property
     def max_offset(self) -> int:
         """An upper bound on every offset and index that a kernel computes."""
         sizes = (self.outer.size, self.middle.size, self.inner.size, self.reduced.size)

@@ -26,7 +26,7 @@ _SPEED_BY_VECTOR = {16: 1.0, 8: 0.9, 4: 0.78, 2: 0.6}
 class Group(NamedTuple):
     """A program's work: `slabs` slabs, in a tile of `block_rows` rows.
 
-    `speed` is the group's fill, less what it loses to a large program or to short vectors.
+    `speed` is the group's fill, scaled down for a large program and for short vectors.
     """
 
     speed: float
@@ -51,7 +51,7 @@ def _groups(geometry: RowGeometry, target: Target) -> Iterator[Group]:
 def _least_speed(geometry: RowGeometry) -> float:
     """Return the `Group.speed` from which groups are faster than tiles or strips."""
     inner, length = geometry.inner, geometry.length
-    if geometry.family == "reduce":  # Its tiles make no scattered stores, and so lose little.
+    if geometry.family == "reduce":  # A reduction has no scattered stores, so tiles lose little.
         is_small = (inner <= 64 and length <= 32) or (inner <= 8 and length <= 128)
         return 0.6 if is_small else math.inf
     tiles_are_fast = geometry.loads_whole_vectors and (inner >= 16 or length > 32)
@@ -73,7 +73,7 @@ def group_for(geometry: RowGeometry, target: Target) -> Group | None:
     return best if fills_the_gpu and best.speed >= _least_speed(geometry) else None
 
 
-def divider(divisor: int) -> int:
+def magic_number(divisor: int) -> int:
     """Return a multiplier and, in the lowest 5 bits, a shift that divide numbers under 2^14."""
     shift = 14 + (divisor - 1).bit_length()
     return cdiv(2**shift, divisor) << 5 | shift
@@ -83,7 +83,9 @@ def schedule(
     formula: KernelFormula, rows: RowView, geometry: RowGeometry, target: Target
 ) -> Launches | None:
     """Return the launch that reads adjoining slabs in groups, or None if they do not suit."""
-    if formula.cast or not (group := group_for(geometry, target)):
+    if formula.cast or (formula.reduces and not rows.has_results_in_order):
+        return None
+    if not (group := group_for(geometry, target)):
         return None
     inner, length, size = geometry.inner, geometry.length, geometry.element_bytes
     group_rows = group.slabs * inner
@@ -97,8 +99,8 @@ def schedule(
         max_registers=input_registers + 48,
         n_rows=geometry.rows,
         group_rows=group_rows,
-        inner_divider=divider(inner),
-        slab_divider=divider(inner * length),
+        inner_magic=magic_number(inner),
+        slab_magic=magic_number(inner * length),
         DIVISOR=vector,
         RAGGED_END=geometry.rows * length % vector > 0,
         SWIZZLE=inner * length * size % 32 == 0,

@@ -138,11 +138,12 @@ def _wide_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
     """Yield strips of a few positions, with enough parts that each line starts on a vector."""
     inner, length, size = geometry.inner, geometry.length, geometry.element_bytes
     # The bytes of a vector, the bytes on which lines start, and the registers that hold input.
-    ways = [(VECTOR_BYTES, VECTOR_BYTES, 96), (VECTOR_BYTES, SECTOR_BYTES, 96)]
-    if geometry.is_half_softmax and inner % 2:  # Half the parts have half as much to exchange.
-        ways.append((VECTOR_BYTES // 2, VECTOR_BYTES // 2, 84))
-    for (warps, strip_bytes), way in itertools.product(_WIDE_SHAPES, ways):
-        vector_bytes, alignment, input_registers = way
+    candidates = [(VECTOR_BYTES, VECTOR_BYTES, 96), (VECTOR_BYTES, SECTOR_BYTES, 96)]
+    if geometry.is_half_softmax and inner % 2:
+        # Vectors of half the size need half as many parts, which have less to exchange.
+        candidates.append((VECTOR_BYTES // 2, VECTOR_BYTES // 2, 84))
+    for (warps, strip_bytes), candidate in itertools.product(_WIDE_SHAPES, candidates):
+        vector_bytes, alignment, input_registers = candidate
         vector, per_step = vector_bytes // size, vector_bytes // 4 * geometry.inputs
         threads, positions = warps * target.warp_size, strip_bytes // size
         lines, multiple = (
@@ -156,12 +157,12 @@ def _wide_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
             yield StripSizes(False, parts, inner, positions, lines, steps, vector, warps, registers)
 
 
-def _unfolded_ways(geometry: RowGeometry) -> Iterable[tuple[int, int]]:
+def _unfolded_candidates(geometry: RowGeometry) -> Iterable[tuple[int, int]]:
     """Return the bytes across an unfolded strip and its most steps, from the best pair on.
 
     The wider a strip is, the fewer cache sectors it shares with its neighbours. Unfolded strips
     differ from a tile only in that their length need not be a power of two, which matters little to
-    short rows in float32, or to rows that nearly fill a small tile.
+    short rows in float32, or to rows that nearly fill a small tile. Those get no pair.
     """
     length = geometry.length
     widths = (512, 256, 128, 64) if geometry.element_bytes == 2 else (512, 256, 128)
@@ -185,7 +186,7 @@ def _unfolded_strips(geometry: RowGeometry, target: Target) -> StripSizes | None
     """Return strips of whole unaligned rows, which a program loads in less than whole vectors."""
     inner, length, vector = geometry.inner, geometry.length, geometry.vector
     alone_on_a_core = []  # These take so many registers that an SM runs only one program.
-    for strip_bytes, most_steps in _unfolded_ways(geometry):
+    for strip_bytes, most_steps in _unfolded_candidates(geometry):
         positions = strip_bytes // geometry.element_bytes
         lines = next_power_of_2(cdiv(length, most_steps))
         steps = cdiv(length, lines)
@@ -212,8 +213,8 @@ def _can_run(sizes: StripSizes, geometry: RowGeometry, target: Target) -> bool:
     fewest_steps = _FEWEST_NARROW_HALF_STEPS if is_narrow_half else _FEWEST_STEPS
     if sizes.steps < fewest_steps or programs < target.cores:
         return False
-    # A program publishes before it waits. So the GPU need only run one band of narrow strips at
-    # once or, of wide ones, three neighbouring bands and the first, which waits for the last.
+    # A program publishes before it waits. So the GPU need only run one team of narrow strips at
+    # once or, of wide ones, three neighbouring teams and the first, which waits for the last.
     can_wait = target.pipelining and sizes.parts * (2 if sizes.is_narrow else 4) <= target.cores
     return sizes.parts == 1 or (
         can_wait
@@ -225,7 +226,7 @@ def _can_run(sizes: StripSizes, geometry: RowGeometry, target: Target) -> bool:
 
 
 def _time(sizes: StripSizes, geometry: RowGeometry, target: Target) -> float:
-    """Estimate the time of strips that are loaded in whole vectors, as a multiple of a copy's."""
+    """Estimate the time of narrow or wide strips, as a multiple of a copy's."""
     size, period = geometry.element_bytes, sizes.parts * sizes.part_width
     programs_per_core = _REGISTERS_PER_CORE // (sizes.warps * target.warp_size * sizes.registers)
     strips = sizes.parts if sizes.is_narrow else cdiv(period, sizes.positions)

@@ -1,5 +1,6 @@
 """Checks of the schedules that read a middle dim with no tile from the tuning table."""
 
+import itertools
 import math
 
 import torch
@@ -38,6 +39,18 @@ def check_softmaxes(ops, shape, dtype):
     tiny, rtol = torch.finfo(dtype).tiny, max(torch.finfo(dtype).eps, 1e-5)
     for result, exact, atol in zip(results, expected, (1e-5, tiny, 1e-4, 1e-6), strict=True):
         torch.testing.assert_close(result.double(), exact, rtol=rtol, atol=atol, equal_nan=True)
+
+
+def check_permuted_reductions(ops, shape, dtype):
+    """Reduce the middle dim of `shape` in each order of the dims. Some reorder the results."""
+    x = torch.randn(shape, device=DEVICE).to(dtype)
+    for order in itertools.permutations(range(3)):
+        view, dim = x.permute(order), order.index(1)
+        with ops.tuning.trying(ops.tuning.TileTrial(0)):
+            total, product = ops.logsumexp(view, dim), ops.prod_dim(view.sign(), dim)
+        exact = view.double().logsumexp(dim)
+        torch.testing.assert_close(total.double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-5)
+        assert torch.equal(product, view.sign().prod(dim))
 
 
 def check_reductions(ops, shape, dtype, may_use_tiles=False):

@@ -2,8 +2,8 @@
 
 A *slab* is a contiguous matrix of `n_cols` lines, whose `n_inner` columns are the op's rows. A
 program takes a *band* of `band_rows` rows. Its piece of a line may start anywhere, so the program
-loads BLOCK_P positions from the start of that vector on. With vectors of 4, 7 rows in a slab, and
-a band of the rows 0 to 4:
+goes back to a 16-byte boundary, and loads BLOCK_P positions from there. With vectors of 4 elements,
+7 rows in a slab, and a band of the rows 0 to 4:
 
     position   0  1  2  3 | 4  5  6  7
     line 0     0  1  2  3 | 4  .  .  .
@@ -12,7 +12,7 @@ a band of the rows 0 to 4:
 
 These *shifts* repeat after as many lines as a vector has elements, and LINES is a multiple of that.
 So a *lane*, which is one position of every LINES-th line, always meets the same row. The program
-reduces each lane, and only then undoes the shifts. `schedules` explains the other arguments.
+reduces each lane, and only then undoes the shifts. The results must lie in the order of the rows.
 """
 
 import triton
@@ -33,7 +33,7 @@ def in_bands(
     OP: tl.constexpr, DIVISOR: tl.constexpr, BLOCK_P: tl.constexpr, LINES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, CHAINED: tl.constexpr,
 ):
-    """Reduce a band in `n_steps` steps, each of BLOCK_N times LINES lines. A vector has DIVISOR elements.
+    """Reduce a band in `n_steps` steps. In each, a thread loads BLOCK_N vectors of DIVISOR elements.
 
     If `stats_ptr` is given, `n_splits` programs take turns at a band's steps, and store their
     statistics for `splits.merged`. That kernel sees all rows as `n_tiles` tiles of BLOCK_M.
@@ -52,7 +52,7 @@ def in_bands(
     line_start = first_shift + line * n_inner
     aligned_start = line_start // DIVISOR * DIVISOR
     offs, shift = aligned_start + position, line_start - aligned_start
-    # Triton sees that this is equal within a vector, as it would not from `position`.
+    # Triton loads vectors only if it sees that their masks are constant, which `position` hides.
     has_rows = lanes // DIVISOR % (BLOCK_P // DIVISOR) * DIVISOR < shift + rows_here
     stride = LINES // DIVISOR * n_inner * DIVISOR
     lane_max, lane_acc = empty_stats(OP, tl.zeros(lanes.shape, tl.float32))

@@ -44,28 +44,28 @@ from .tiles import load_tile, store_elements
 def _strip_of(pid, n_inner, n_parts, part_width, NARROW: tl.constexpr, BLOCK_P: tl.constexpr):
     """Return a program's slab, its first position, its first entry, and whether its strip exists.
 
-    Programs that wait for each other should start together, so consecutive ones form a *band*, which
-    takes nearly the same rows of each part. Only a slab's first band may wait long: a part's first
+    Programs that wait for each other should start together, so consecutive ones form a *team*, which
+    takes nearly the same rows of each part. Only a slab's first team may wait long: a part's first
     rows can lie in the last strip of the part before it.
     """
-    part, band = pid % n_parts, pid // n_parts
+    part, team = pid % n_parts, pid // n_parts
     if NARROW:
-        slab, start_p, start_m, exists = band, part * part_width, part * n_inner, True
+        slab, start_p, start_m, exists = team, part * part_width, part * n_inner, True
     else:
-        bands = tl.cdiv(n_inner, BLOCK_P)
-        start_p = (tl.cdiv(part * n_inner, BLOCK_P) + band % bands) * BLOCK_P
-        slab, start_m, exists = band // bands, start_p, start_p < (part + 1) * n_inner
+        teams = tl.cdiv(n_inner, BLOCK_P)
+        start_p = (tl.cdiv(part * n_inner, BLOCK_P) + team % teams) * BLOCK_P
+        slab, start_m, exists = team // teams, start_p, start_p < (part + 1) * n_inner
     return slab, start_p, start_m, exists
 
 
 @triton.jit
-def _edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size):
+def _edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size, BLOCK_M: tl.constexpr):
     """Return the offsets and the mask of each entry's elements before the body and after it.
 
     The body is the slab's aligned part, of `n_body` elements, and `n_head` elements come before it.
     The offsets count from its start. An entry takes those that equal it modulo `n_entries`.
     """
-    each_side: tl.constexpr = (2 * ALIGN + entries.shape[0] - 1) // entries.shape[0]
+    each_side: tl.constexpr = (2 * ALIGN + BLOCK_M - 1) // BLOCK_M
     slots = tl.arange(0, 2 * each_side)[None, :] - each_side
     first_in_tail = n_body + (entries + n_entries - n_body % n_entries) % n_entries
     offs = tl.where(slots < 0, entries[:, None], first_in_tail[:, None]) + slots * n_entries
@@ -137,7 +137,7 @@ def in_strips(
         entries, n_entries = start_m + tl.arange(0, BLOCK_M), n_parts * n_inner
         is_entry = entries < (start_m + n_inner if NARROW else n_entries)
         if PEEL:
-            offs_edge, mask_edge = _edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size)
+            offs_edge, mask_edge = _edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size, BLOCK_M)
             x_edge, y_edge = load_tile(OP, x_body, 0 * entries, 1, y_body, 0 * entries, 1, offs_edge, mask_edge, tl.float32, None, "")
 
         row_max, acc = stats_of_steps(OP, xs, ys, STEPS, PACKED)

@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from slab_checks import check_reductions, geometry_of, pose_as_nvidia
+from slab_checks import check_permuted_reductions, check_reductions, geometry_of, pose_as_nvidia
 from triton.runtime.interpreter import InterpreterBuilder
 
 from conftest import DEVICE, needs_gpu
@@ -35,6 +35,11 @@ def use_small_bands(ops, monkeypatch, per_slab, cores):
 def test_bands_are_right(ops, monkeypatch, shape, dtype, per_slab, cores):
     use_small_bands(ops, monkeypatch, per_slab, cores)
     check_reductions(ops, shape, dtype)
+
+
+def test_a_permuted_inputs_results_are_in_their_places(ops, monkeypatch):
+    use_small_bands(ops, monkeypatch, per_slab=1, cores=8)
+    check_permuted_reductions(ops, (3, 66, 21), torch.float16)
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter shows each load")

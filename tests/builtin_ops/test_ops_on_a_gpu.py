@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from slab_checks import check_permuted_reductions
 
 from conftest import needs_gpu
 
@@ -175,6 +176,11 @@ def test_odd_matrices_with_gaps_between_them_are_right_in_pipelined_tiles(ops, s
     torch.testing.assert_close(y, (x - x.double().logsumexp(1, True)).to(dtype))
     exact = g - y.double().exp() * g.double().sum(1, True)
     torch.testing.assert_close(ops.log_softmax_backward(g, y, 1, dtype), exact.to(dtype))
+
+
+@pytest.mark.parametrize("shape", [(120_000, 16, 3), (32, 4096, 101), (3, 900_001, 7)])
+def test_large_permuted_inputs_are_reduced_into_the_right_places(ops, shape):
+    check_permuted_reductions(ops, shape, torch.float16)
 
 
 def test_dense_layouts_are_read_in_place(ops):

@@ -6,7 +6,13 @@ import random
 
 import pytest
 import torch
-from slab_checks import check_reductions, check_softmaxes, geometry_of, pose_as_nvidia
+from slab_checks import (
+    check_permuted_reductions,
+    check_reductions,
+    check_softmaxes,
+    geometry_of,
+    pose_as_nvidia,
+)
 
 from conftest import DEVICE, needs_gpu
 
@@ -33,10 +39,15 @@ def test_groups_are_right(ops, monkeypatch, shape, dtype):
     check_reductions(ops, shape, dtype)
 
 
-def test_a_divider_is_exact_and_stays_within_32_bits(ops):
+def test_a_permuted_inputs_results_are_in_their_places(ops, monkeypatch):
+    pose_as_nvidia(ops, monkeypatch, cores=2)
+    check_permuted_reductions(ops, (170, 16, 3), torch.float32)
+
+
+def test_a_magic_number_is_exact_and_stays_within_32_bits(ops):
     numbers = torch.arange(2**14)
     for divisor in (*range(2, 300), *range(301, 2**13, 37), 2**13 - 1, 2**13):
-        multiplier, shift = divmod(ops.small_slab_plans.divider(divisor), 32)
+        multiplier, shift = divmod(ops.small_slab_plans.magic_number(divisor), 32)
         assert numbers[-1] * multiplier < 2**31
         assert torch.equal(numbers * multiplier >> shift, numbers // divisor)
 
@@ -53,7 +64,7 @@ def test_a_chosen_group_fits_its_tile(ops):
         if group := ops.small_slab_plans.group_for(geometry_of(ops, family, shape, size), target):
             chosen += 1
             assert 0 < group.slabs * inner <= group.block_rows
-            assert group.block_rows * length <= 2**13  # as `divider` needs
+            assert group.block_rows * length <= 2**13  # as `magic_number` needs
     assert chosen > 500
 
 
