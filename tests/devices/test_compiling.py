@@ -120,7 +120,7 @@ Build.through_triton = lambda build, programs, *args: launches.add(
 for dtype in (torch.bfloat16, torch.float64):
     for shape, dim in [
         *(((2**20, 33), 1), ((1024, 50257), 1), ((2, 2**24), 1), ((1024, 1000, 49), 1)),
-        *(((4097, 10241), 0), ((4097, 2**19 + 1), 0), ((2**22, 5), 0), ((2**20 + 1, 13, 3), 1)),
+        *(((4097, 10241), 0), ((4097, 2**19 + 1), 0), ((2**20 + 1, 13, 3), 1), ((2**22, 5), 0)),
     ]:
         x = torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
         for result in (ops.safe_softmax(x, dim), ops.prod_dim(x, dim)):
