@@ -104,6 +104,11 @@ def cache_keys() -> tuple[str, ...]:
 _device_count = functools.cache(torch.accelerator.device_count)
 
 
+def on_only_gpu(x: torch.Tensor) -> bool:
+    """Return whether `x` is on a CUDA GPU that is the only one, and so always the current one."""
+    return is_on_cuda(x) and _device_count() == 1
+
+
 def needs_device_switch(device: torch.device) -> bool:
     """Return whether `device` is not the current device, which is where Triton launches."""
     if INTERPRETED or _device_count() == 1 or device.index is None:

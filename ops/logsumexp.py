@@ -31,8 +31,9 @@ def logsumexp(x: torch.Tensor, dim: int | Sequence[int], keepdim: bool = False) 
         dim: The dims to reduce.
         keepdim: Whether the reduced dims stay in the result, with size 1.
     """
-    dims = reduced_dims(x, dim, keepdim)
-    require_dtype("logsumexp", x.dtype, rowwise.DTYPES)
-    cast = None if x.dtype in FLOATS else torch.get_default_dtype()
+    dims, dtype, cast = reduced_dims(x, dim, keepdim), x.dtype, None
+    if dtype not in FLOATS:
+        require_dtype("logsumexp", dtype, rowwise.DTYPES)
+        dtype = cast = torch.get_default_dtype()
     # None stands for a second input. `x` is rounded to `cast`, if any, before it is reduced.
-    return registered.apply(registered.LOGSUMEXP, x, None, dims, cast or x.dtype, cast, keepdim)
+    return registered.apply(registered.LOGSUMEXP, x, None, dims, dtype, cast, keepdim)

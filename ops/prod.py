@@ -33,6 +33,8 @@ def prod_dim(
 def _product(
     x: torch.Tensor, dims: tuple[int, ...], keepdim: bool, dtype: torch.dtype | None
 ) -> torch.Tensor:
+    if dtype is None and (own_dtype := x.dtype) in FLOATS:
+        return registered.apply(registered.PROD, x, None, dims, own_dtype, None, keepdim)
     default_dtype = x.dtype if x.dtype in FLOATS else torch.int64
     dtype = dtype or default_dtype
     require_dtype("prod", x.dtype, rowwise.DTYPES)

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from . import rowwise
 from .kernels import formulas
@@ -48,20 +49,21 @@ _has_function_mode = torch._C._is_torch_function_mode_enabled
 _has_transform = torch._C._are_functorch_transforms_active
 
 
-def needs_dispatcher(x: torch.Tensor) -> bool:
-    """Return whether something must see the call as an op, or `x` may have no memory to launch on.
+def needs_dispatcher(x: torch.Tensor, y: torch.Tensor | None = None) -> bool:
+    """Return whether something must see the call as an op, or an input may have no memory.
 
     A tracer that saw only the allocation of the result would replay a graph that returns garbage.
     """
-    return bool(
-        is_compiling()
-        or type(x) is not torch.Tensor
-        or dispatch_modes()
+    return (
+        is_dynamo_compiling()
+        or type(x) is not Tensor
+        or dispatch_modes() > 0
         or _has_function_mode()  # `make_fx(pre_dispatch=True)` shows no other sign
         or _is_jit_tracing()
         or _has_transform()
         or not x.data_ptr()  # a meta tensor, a tensor of zeros with no storage, or an empty one
         or x.is_meta  # a meta tensor with a storage offset
+        or (y is not None and (type(y) is not Tensor or not y.data_ptr() or y.is_meta))
     )
 
 
@@ -86,7 +88,7 @@ def apply(
     """
     if forward_ad._current_level >= 0 and (_is_dual(x) or (y is not None and _is_dual(y))):
         raise NotImplementedError("these ops have no forward-mode derivative; use ops.enabled()")
-    if needs_dispatcher(x) or (y is not None and needs_dispatcher(y)):
+    if needs_dispatcher(x, y):
         return _ROWWISE(formula, x, y, dims, out_dtype, cast, keepdim)
     if (x.requires_grad or (y is not None and y.requires_grad)) and torch.is_grad_enabled():
         if formula in _NORMALISING:

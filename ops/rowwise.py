@@ -14,7 +14,14 @@ import triton.language as tl
 from . import band_plans, relayout, scheduling, slab_plans, small_slab_plans, strip_plans, tuning
 from .geometry import RowGeometry
 from .kernels import formulas
-from .launch import device_guard, dispatch_modes, empty_on_cuda, is_on_cuda, needs_device_switch
+from .launch import (
+    device_guard,
+    dispatch_modes,
+    empty_on_cuda,
+    is_on_cuda,
+    needs_device_switch,
+    on_only_gpu,
+)
 from .plans import LaunchPlan
 from .rows import Strides, contiguous_strides, merged_axes, view_rows
 from .shape_classes import CallFamily, PreparedCall
@@ -85,17 +92,13 @@ def apply(
         cast: The dtype to which `x` is rounded first, if any.
         keepdim: Whether a reduction keeps `dims` in its result, with size 1.
     """
-    device = x.device
-    if needs_device_switch(device):
-        with device_guard(device):
-            return apply(formula, x, y, dims, out_dtype, cast, keepdim)
     if x.is_neg() or (y is not None and y.is_neg()):  # The sign of such a view is not in memory.
         x, y = x.resolve_neg(), y if y is None else y.resolve_neg()
-    shape, x_address, y_address, y_key = x.shape, x.data_ptr(), None, None
+    device, shape, x_address, y_address, y_key = x.device, x.shape, x.data_ptr(), None, None
     if y is not None:
         y_address = y.data_ptr()
         y_key = y.dtype, not y_address % 16
-    family = call = None
+    family, call, is_on_only_gpu = None, None, False
     if x.is_contiguous() and (y is None or y.is_contiguous()):
         x_aligned = not x_address % 16
         key = (
@@ -113,10 +116,16 @@ def apply(
         if (family := _families.get(key)) is None:
             if len(_families) >= _MAX_FAMILIES:
                 _families.clear()
-            family = _families[key] = CallFamily(dims, formula in _REDUCING, keepdim)
+            family = _families[key] = CallFamily(
+                dims, formula in _REDUCING, keepdim, on_only_gpu(x)
+            )
+        is_on_only_gpu = family.is_on_only_gpu
         last_shape, call = family.last
         if last_shape != shape:
             family.last = shape, (call := family.resized(shape, x.numel()))
+    if not is_on_only_gpu and needs_device_switch(device):
+        with device_guard(device):
+            return apply(formula, x, y, dims, out_dtype, cast, keepdim)
     if call is None:
         inputs = _operands(formula, x, y, dims)
         prepared = _prepare(
@@ -130,7 +139,8 @@ def apply(
             if plan:
                 family.add_class(shape, call, plan, peels)
     out_shape, out_strides, launches, scratch_size, scratch_dtype = call
-    if is_on_cuda(x) and not dispatch_modes():  # A dispatch mode must see the allocations.
+    # A dispatch mode must see the allocations.
+    if (is_on_only_gpu or is_on_cuda(x)) and not dispatch_modes():
         out = empty_on_cuda(out_shape, out_strides, out_dtype)
         scratch = empty_on_cuda((scratch_size,), (1,), scratch_dtype) if scratch_size else None
     else:

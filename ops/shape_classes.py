@@ -78,7 +78,10 @@ def _strides_of(trailing: tuple[int, ...]) -> Strides:
 class CallFamily:
     """The calls of one op on contiguous tensors that differ in nothing but their shape."""
 
-    def __init__(self, dims: tuple[int, ...], reduces: bool, keepdim: bool) -> None:
+    def __init__(
+        self, dims: tuple[int, ...], reduces: bool, keepdim: bool, is_on_only_gpu: bool
+    ) -> None:
+        self.is_on_only_gpu = is_on_only_gpu  # If so, a call need not ask which device is current.
         self._first_dim, self._reduces = dims[0] if dims else 0, reduces
         self._rank = self._first_dim + len(dims)  # the rank at which `dims` are the last dims
         self._kept_dims = (1,) * (len(dims) * keepdim)

@@ -53,7 +53,10 @@ def _least_speed(geometry: RowGeometry) -> float:
     inner, length = geometry.inner, geometry.length
     if geometry.family == "reduce":  # A reduction has no scattered stores, so tiles lose little.
         is_small = (inner <= 64 and length <= 32) or (inner <= 8 and length <= 128)
-        return 0.6 if is_small else math.inf
+        tiles_are_fast = geometry.loads_whole_vectors and (
+            inner >= 16 or geometry.element_bytes == 2
+        )
+        return 0.6 if is_small and not tiles_are_fast else math.inf
     tiles_are_fast = geometry.loads_whole_vectors and (inner >= 16 or length > 32)
     is_large = length * inner > _LARGEST_SLAB or inner > (40 if geometry.is_half_softmax else 128)
     if tiles_are_fast or is_large:

@@ -121,6 +121,8 @@ def _register_limit(needed: int, threads: int) -> int:
 def _narrow_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
     """Yield strips that span all rows, for slabs of which a step can load several lines."""
     inner, slab_size = geometry.inner, geometry.length * geometry.inner
+    if geometry.length <= 32 and inner >= 128:  # There would be too many statistics for the data.
+        return
     vector, per_step = VECTOR_BYTES // geometry.element_bytes, 4 * geometry.inputs
     others = 56 if geometry.is_half_softmax else 32  # the registers that hold no input
     for warps in _WARPS:

@@ -62,4 +62,4 @@ def through_triton(kernel, *args, grid, warmup, **options):
 
 
 JITFunction.run = through_triton
-registered.needs_dispatcher = lambda x: False  # meta tensors stand in for large ones
+registered.needs_dispatcher = lambda *_: False  # meta tensors stand in for large ones

@@ -187,7 +187,7 @@ def test_a_transposed_results_offsets_do_not_wrap(ops, internals, monkeypatch, l
 
     monkeypatch.setattr(sys.modules["ops.launch"].Build, "through_triton", first_tile)
     monkeypatch.setattr(
-        "ops.registered.needs_dispatcher", lambda x: False
+        "ops.registered.needs_dispatcher", lambda *_: False
     )  # to launch on a meta tensor
     monkeypatch.setattr(
         internals.tuning, "plan_for", lambda *_: internals.plans.LaunchPlan(8, 256, 4, 1, lanes)

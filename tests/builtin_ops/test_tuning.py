@@ -32,7 +32,7 @@ def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
     monkeypatch.setattr(internals.rowwise, "target_of", lambda device: gpu)
     monkeypatch.setattr(internals.launch.Build, "through_triton", lambda *_: None)
     monkeypatch.setattr(
-        "ops.registered.needs_dispatcher", lambda x: False
+        "ops.registered.needs_dispatcher", lambda *_: False
     )  # to launch on a meta tensor
     for case in workload.from_file(tune.CASES, specs, ()).counts:
         prepared = PreparedCase(specs[case.op], case, SimpleNamespace(device=META))
