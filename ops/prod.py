@@ -33,6 +33,7 @@ def prod_dim(
 def _product(
     x: torch.Tensor, dims: tuple[int, ...], keepdim: bool, dtype: torch.dtype | None
 ) -> torch.Tensor:
+    # The usual call skips the checks below, to save time on the host.
     if dtype is None and (own_dtype := x.dtype) in FLOATS:
         return registered.apply(registered.PROD, x, None, dims, own_dtype, None, keepdim)
     default_dtype = x.dtype if x.dtype in FLOATS else torch.int64

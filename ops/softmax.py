@@ -58,6 +58,7 @@ def safe_softmax(x: torch.Tensor, dim: int, dtype: torch.dtype | None = None) ->
         dtype: The float dtype to which `x` is cast first. The default is the dtype of `x`.
     """
     dims = wrap_dim(dim, x.dim())
+    # The usual call skips the checks below, to save time on the host.
     if dtype is None and (own_dtype := x.dtype) in FLOATS:
         return registered.apply(registered.SAFE_SOFTMAX, x, None, dims, own_dtype)
     dtype = dtype or x.dtype

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import random
 
+import pytest
 import torch
 
 from conftest import DEVICE
@@ -11,6 +13,23 @@ from conftest import DEVICE
 def pose_as_nvidia(ops, monkeypatch, cores):
     target = ops.targets.Target("nvidia", cores, nvidia=True, has_gather=True)
     monkeypatch.setattr(ops.rowwise, "target_of", lambda device: target)
+
+
+def seeded_gpu_case(ops, seed, feature):
+    """Return a random generator, a dtype and the GPU's target. Skip if that lacks `feature`."""
+    target = ops.targets.target_of(torch.device("cuda", 0))
+    if not getattr(target, feature):
+        pytest.skip(f"this schedule needs an NVIDIA GPU and a Triton with `Target.{feature}`")
+    return random.Random(seed), (torch.bfloat16, torch.float16, torch.float32)[seed % 3], target
+
+
+def draw_planned_shape(ops, draw_shape, planner, families, dtype, target):
+    """Draw shapes until `planner` takes one in each of `families`, and return that shape."""
+    while True:
+        shape = draw_shape()
+        geometries = (geometry_of(ops, family, shape, dtype.itemsize) for family in families)
+        if all(planner(geometry, target) for geometry in geometries):
+            return shape
 
 
 def geometry_of(ops, family, shape, size):

@@ -7,7 +7,13 @@ import random
 
 import pytest
 import torch
-from slab_checks import check_permuted_reductions, check_reductions, geometry_of, pose_as_nvidia
+from slab_checks import (
+    check_permuted_reductions,
+    check_reductions,
+    geometry_of,
+    pose_as_nvidia,
+    seeded_gpu_case,
+)
 from triton.runtime.interpreter import InterpreterBuilder
 
 from conftest import DEVICE, needs_gpu
@@ -82,10 +88,7 @@ def test_the_chosen_bands_hold_every_row_at_any_shift(ops):
 @needs_gpu
 @pytest.mark.parametrize("seed", range(36))
 def test_random_shapes_are_right_in_bands(ops, seed):
-    draw, dtype = random.Random(seed), (torch.bfloat16, torch.float16, torch.float32)[seed % 3]
-    target = ops.targets.target_of(torch.device("cuda", 0))
-    if not target.has_gather:
-        pytest.skip("bands need an NVIDIA GPU and Triton 3.4")
+    draw, dtype, target = seeded_gpu_case(ops, seed, "has_gather")
     is_product = dtype == torch.float32 or seed % 2 == 0
     shapes = (random_slabs(draw) for _ in itertools.count())
     shape = next(s for s in shapes if bands_of(ops, s, dtype.itemsize, is_product, target))

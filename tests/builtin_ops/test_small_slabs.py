@@ -10,8 +10,10 @@ from slab_checks import (
     check_permuted_reductions,
     check_reductions,
     check_softmaxes,
+    draw_planned_shape,
     geometry_of,
     pose_as_nvidia,
+    seeded_gpu_case,
 )
 
 from conftest import DEVICE, needs_gpu
@@ -71,15 +73,16 @@ def test_a_chosen_group_fits_its_tile(ops):
 @needs_gpu
 @pytest.mark.parametrize("seed", range(60))
 def test_random_shapes_are_right_in_groups(ops, seed):
-    draw, dtype = random.Random(seed), (torch.bfloat16, torch.float16, torch.float32)[seed % 3]
-    target = ops.targets.target_of(torch.device("cuda", 0))
-    if not target.has_gather:
-        pytest.skip("groups need an NVIDIA GPU and Triton 3.4")
+    draw, dtype, target = seeded_gpu_case(ops, seed, "has_gather")
     for families, check in ((FAMILIES[:2], check_softmaxes), (FAMILIES[2:], check_reductions)):
-        for shape in (random_small_slabs(draw) for _ in itertools.count()):
-            geometries = (geometry_of(ops, family, shape, dtype.itemsize) for family in families)
-            if all(ops.small_slab_plans.group_for(geometry, target) for geometry in geometries):
-                break
+        shape = draw_planned_shape(
+            ops,
+            lambda: random_small_slabs(draw),
+            ops.small_slab_plans.group_for,
+            families,
+            dtype,
+            target,
+        )
         check(ops, shape, dtype)
 
 

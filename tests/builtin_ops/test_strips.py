@@ -7,7 +7,13 @@ import random
 
 import pytest
 import torch
-from slab_checks import check_softmaxes, geometry_of, pose_as_nvidia
+from slab_checks import (
+    check_softmaxes,
+    draw_planned_shape,
+    geometry_of,
+    pose_as_nvidia,
+    seeded_gpu_case,
+)
 
 from conftest import DEVICE, needs_gpu
 
@@ -90,20 +96,12 @@ def test_no_program_waits_if_pipelining_is_off(ops):
 @needs_gpu
 @pytest.mark.parametrize("seed", range(48))
 def test_random_shapes_are_right_in_strips(ops, monkeypatch, seed):
-    draw, dtype = random.Random(seed), (torch.bfloat16, torch.float16, torch.float32)[seed % 3]
-    target = ops.targets.target_of(torch.device("cuda", 0))
-    if not target.has_packed_max:
-        pytest.skip("strips need an NVIDIA GPU from sm_80 on")
+    draw, dtype, target = seeded_gpu_case(ops, seed, "has_packed_max")
     if seed % 8 == 0:  # Then a program does not wait, and so often reduces its rows alone.
         monkeypatch.setattr(ops.strip_plans, "MAX_POLLS", 0)
-    shapes = (random_slabs(draw, 8e7) for _ in itertools.count())
-    shape = next(
-        shape
-        for shape in shapes
-        if all(
-            ops.strip_sizes.sizes_for(geometry_of(ops, family, shape, dtype.itemsize), target)
-            for family in ("normalise", "backward")
-        )
+    families = "normalise", "backward"
+    shape = draw_planned_shape(
+        ops, lambda: random_slabs(draw, 8e7), ops.strip_sizes.sizes_for, families, dtype, target
     )
     check_softmaxes(ops, shape, dtype)
 
