@@ -15,13 +15,15 @@ def wrap_dim(dim: int, rank: int) -> tuple[int, ...]:
 
     A 0-d tensor accepts 0 and -1 but has no dim to reduce, so the result for it is empty.
     """
-    dim, n_dims = operator.index(dim), rank or 1
-    if not -n_dims <= dim < n_dims:
-        raise IndexError(
-            f"Dimension out of range (expected to be in range of [{-n_dims}, {n_dims - 1}], "
-            f"but got {dim})"
-        )
-    return (dim % n_dims,) if rank else ()
+    if -rank <= (dim := operator.index(dim)) < rank:
+        return (dim % rank,)
+    if not rank and dim in (0, -1):
+        return ()
+    n_dims = rank or 1
+    raise IndexError(
+        f"Dimension out of range (expected to be in range of [{-n_dims}, {n_dims - 1}], "
+        f"but got {dim})"
+    )
 
 
 def wrap_dims(dims: Sequence[int], rank: int) -> tuple[int, ...]:

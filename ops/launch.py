@@ -28,8 +28,6 @@ Launch = tuple["Build", int, tuple[Any, ...]]
 empty_on_cuda = torch._C._dynamo.guards._empty_strided_cuda
 # `Tensor.is_cuda` itself is true on Ascend too, once torch_npu's `transfer_to_npu` is imported.
 is_on_cuda = torch._C.TensorBase.is_cuda.__get__
-# Returns the number of `TorchDispatchMode`s that are active.
-dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 class Build:

@@ -14,7 +14,6 @@ from torch.compiler import is_dynamo_compiling
 
 from . import rowwise
 from .kernels import formulas
-from .launch import dispatch_modes
 
 # The formulas as plain integers, which `torch.compile` can trace.
 LOG_SOFTMAX: int = formulas.LOG_SOFTMAX.value
@@ -44,6 +43,7 @@ def register(schema: str, function: Any, fake: Any, tags: Sequence[Any] = ()) ->
     return getattr(getattr(torch.ops, _NAMESPACE), name).default
 
 
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 _has_transform = torch._C._are_functorch_transforms_active
@@ -57,13 +57,13 @@ def needs_dispatcher(x: torch.Tensor, y: torch.Tensor | None = None) -> bool:
     return (
         is_dynamo_compiling()
         or type(x) is not Tensor
-        or dispatch_modes() > 0
+        or _count_dispatch_modes() > 0
         or _has_function_mode()  # `make_fx(pre_dispatch=True)` shows no other sign
         or _is_jit_tracing()
         or _has_transform()
         or not x.data_ptr()  # a meta tensor, a tensor of zeros with no storage, or an empty one
         or x.is_meta  # a meta tensor with a storage offset
-        or (y is not None and (type(y) is not Tensor or not y.data_ptr() or y.is_meta))
+        or (y is not None and (type(y) is not Tensor or not y.data_ptr()))  # It is on x's device.
     )
 
 

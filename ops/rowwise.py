@@ -16,7 +16,6 @@ from .geometry import RowGeometry
 from .kernels import formulas
 from .launch import (
     device_guard,
-    dispatch_modes,
     empty_on_cuda,
     is_on_cuda,
     needs_device_switch,
@@ -139,8 +138,7 @@ def apply(
             if plan:
                 family.add_class(shape, call, plan, peels)
     out_shape, out_strides, launches, scratch_size, scratch_dtype = call
-    # A dispatch mode must see the allocations.
-    if (is_on_only_gpu or is_on_cuda(x)) and not dispatch_modes():
+    if is_on_only_gpu or is_on_cuda(x):
         out = empty_on_cuda(out_shape, out_strides, out_dtype)
         scratch = empty_on_cuda((scratch_size,), (1,), scratch_dtype) if scratch_size else None
     else:

@@ -37,10 +37,11 @@ def log_softmax_backward(
         dim: The dim that `log_softmax` normalised along.
         input_dtype: The dtype of the result.
     """
-    dims = wrap_dim(dim, grad_output.dim())
-    if grad_output.shape != output.shape or grad_output.device != output.device:
+    shape = grad_output.shape
+    dims = wrap_dim(dim, len(shape))
+    if shape != output.shape or grad_output.device != output.device:
         raise RuntimeError(
-            f"grad_output is {tuple(grad_output.shape)} on {grad_output.device}, "
+            f"grad_output is {tuple(shape)} on {grad_output.device}, "
             f"but output is {tuple(output.shape)} on {output.device}"
         )
     if not FLOATS.issuperset(dtypes := (grad_output.dtype, output.dtype, input_dtype)):
