@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from .geometry import VECTOR_BYTES, RowGeometry
-from .integers import cdiv, next_power_of_2
-from .kernels import bands, splits
+from .integers import cdiv
+from .kernels import bands
 from .kernels.tiles import INNER_ONLY
 from .plans import LaunchPlan
 from .rows import RowView
-from .scheduling import STATS_PER_PROGRAM, KernelFormula, LaunchBuilder, Launches
+from .scheduling import BYTES_IN_FLIGHT, STATS_PER_PROGRAM, KernelFormula, LaunchBuilder, Launches
 from .targets import Target
 
 _WARPS = 4
@@ -17,7 +17,6 @@ _LEAST_BYTES = 2**24
 _SPEED_BY_WIDTH = {256: 1.0, 128: 0.92, 64: 0.8}
 # The least share of the loaded positions that must belong to a band's rows.
 _LEAST_PRODUCT_FILL, _LEAST_LOGSUMEXP_FILL = 0.55, 0.7
-_BYTES_IN_FLIGHT = 2**16  # Bands are split among programs until each SM loads this much at once.
 _MERGED_ROWS = 128  # the size of a tile for `splits.merged`
 
 
@@ -49,7 +48,7 @@ def bands_for(geometry: RowGeometry, target: Target) -> Bands | None:
     inner, size = geometry.inner, geometry.element_bytes
     if geometry.family != "reduce" or geometry.nbytes < _LEAST_BYTES or _tiles_suffice(geometry):
         return None
-    if geometry.length * inner >= 2**30:  # The offsets within a slab have 32 bits.
+    if not geometry.has_32_bit_slabs:
         return None
     # An online sum of exps rescales once in each step, which longer steps make cheaper.
     vectors = 4 if geometry.is_product else 8
@@ -72,13 +71,13 @@ def schedule(
         return None
     if not (chosen := bands_for(geometry, target)):
         return None
-    all_bands = geometry.rows // geometry.inner * chosen.per_slab
+    all_bands = geometry.slabs * chosen.per_slab
     steps = cdiv(geometry.length - 1, chosen.lines * chosen.vectors)
     step_bytes = chosen.lines * chosen.vectors * chosen.positions * geometry.element_bytes
     tiles = cdiv(geometry.rows, _MERGED_ROWS)
     scratch_per_split = tiles * 2 * _MERGED_ROWS
     splits_that_fit = geometry.max_scratch_bytes // (scratch_per_split * geometry.accumulator_bytes)
-    wanted_splits = cdiv(target.cores * _BYTES_IN_FLIGHT, all_bands * step_bytes)
+    wanted_splits = cdiv(target.cores * BYTES_IN_FLIGHT, all_bands * step_bytes)
     # The scratch buffer starts with room for the merged statistics, which is one split's worth.
     n_splits = max(1, min(wanted_splits, splits_that_fit - 1, steps // 2, STATS_PER_PROGRAM))
     plan = LaunchPlan(_MERGED_ROWS, chosen.vectors, _WARPS)
@@ -98,16 +97,5 @@ def schedule(
     )
     if n_splits == 1:
         return (reduction,), 0
-    block_splits = next_power_of_2(n_splits)
-    slice_rows = min(_MERGED_ROWS, STATS_PER_PROGRAM // block_splits)
-    merge = builder.launch(
-        splits.merged,
-        tiles * _MERGED_ROWS // slice_rows,
-        n_tiles=tiles,
-        n_splits=n_splits,
-        n_inner=geometry.rows,
-        ROW_TILING=INNER_ONLY.value,
-        SLICE=slice_rows,
-        BLOCK_SPLITS=block_splits,
-    )
+    merge = builder.merging(tiles, n_splits, n_inner=geometry.rows, ROW_TILING=INNER_ONLY.value)
     return (reduction, merge), scratch_per_split * (1 + n_splits)

@@ -65,6 +65,20 @@ class RowGeometry:
         return self.rows * self.length * self.element_bytes
 
     @property
+    def slabs(self) -> int:
+        """The number of (`length`, `inner`) matrices, which some schedules call slabs."""
+        return self.rows // self.inner
+
+    @property
+    def slab_size(self) -> int:
+        return self.length * self.inner
+
+    @property
+    def has_32_bit_slabs(self) -> bool:
+        """Whether the offsets within a slab fit in 32 bits, with room for a tile's overhang."""
+        return self.slab_size < 2**30
+
+    @property
     def inputs(self) -> int:
         """The number of inputs of full size."""
         return 2 if self.family == "backward" else 1
@@ -144,7 +158,7 @@ class RowGeometry:
         """Return how many tiles of `block_rows` rows cover all rows."""
         if self.wraps(block_rows, target):
             return cdiv(self.rows, block_rows)
-        return self.rows // self.inner * cdiv(self.inner, block_rows)
+        return self.slabs * cdiv(self.inner, block_rows)
 
     def column_blocks(self, block_cols: int, target: Target) -> int:
         """Return how many blocks of `block_cols` columns cover a row."""

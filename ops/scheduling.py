@@ -17,6 +17,7 @@ from .targets import Target
 
 _COUNTERS_PER_PROGRAM = 1024  # in `cleared`
 STATS_PER_PROGRAM = 512  # in `merged`; more would make its few programs slow
+BYTES_IN_FLIGHT = 2**16  # An SM keeps the memory busy if it loads this much at once.
 MAX_POLLS = 2**16  # about 40 ms, while most waits take microseconds
 TENSOR_ARGUMENTS = 4  # Every row-wise kernel begins with x_ptr, y_ptr, out_ptr and stats_ptr.
 
@@ -154,6 +155,25 @@ class LaunchBuilder:
         sizes = {"counters_start": start, "n_counters": count, "BLOCK": _COUNTERS_PER_PROGRAM}
         return self.launch(pipeline.cleared, cdiv(count, _COUNTERS_PER_PROGRAM), 4, **sizes)
 
+    def block_splits(self, n_splits: int) -> int:
+        """Return BLOCK_SPLITS. A fixed grid has few splits, and one compiled size serves all."""
+        return next_power_of_2(self.target.cores if self.target.fixed_grid else n_splits)
+
+    def merging(self, n_tiles: int, n_splits: int, **overrides: Any) -> Launch:
+        """Return a launch that merges the statistics of each tile's `n_splits` splits."""
+        block_splits, block_rows = self.block_splits(n_splits), self.plan.block_rows
+        slice_rows = min(block_rows, max(1, STATS_PER_PROGRAM // block_splits))
+        return self.launch(
+            splits.merged,
+            n_tiles * block_rows // slice_rows,
+            min(4, cdiv(slice_rows * block_splits, 128)),
+            n_tiles=n_tiles,
+            n_splits=n_splits,
+            SLICE=slice_rows,
+            BLOCK_SPLITS=block_splits,
+            **overrides,
+        )
+
 
 def _single_pass(builder: LaunchBuilder) -> Launches:
     """Schedule rows that fit in one tile."""
@@ -202,16 +222,10 @@ def _split(builder: LaunchBuilder) -> Launches:
     launches = [
         launch(schedules.streamed, tiles * n_splits, n_steps=cdiv(builder.column_blocks, n_splits))
     ]
-    # A fixed grid has few splits, and one compiled size serves them all.
-    block_splits = next_power_of_2(target.cores if target.fixed_grid else n_splits)
+    block_splits = builder.block_splits(n_splits)
     # With few splits, each program of the second pass merges them, which saves a launch.
     if builder.formula.reduces or 4 * block_splits > plan.block_cols:
-        slice_rows = min(plan.block_rows, max(1, STATS_PER_PROGRAM // block_splits))
-        programs = tiles * plan.block_rows // slice_rows
-        warps = min(4, cdiv(slice_rows * block_splits, 128))
-        launches.append(
-            launch(splits.merged, programs, warps, SLICE=slice_rows, BLOCK_SPLITS=block_splits)
-        )
+        launches.append(builder.merging(tiles, n_splits))
         block_splits = 0
     if not builder.formula.reduces:
         launches.append(

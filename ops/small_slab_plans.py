@@ -37,7 +37,7 @@ class Group(NamedTuple):
 
 def _groups(geometry: RowGeometry, target: Target) -> Iterator[Group]:
     """Yield the largest group that fits each size of tile and starts on each size of vector."""
-    slab_size, size = geometry.length * geometry.inner, geometry.element_bytes
+    slab_size, size = geometry.slab_size, geometry.element_bytes
     for warps, full_speed in _SPEED_BY_WARPS.items():
         elements = warps * target.warp_size * _ELEMENTS_PER_THREAD
         block_rows = elements // next_power_of_2(geometry.length)
@@ -48,18 +48,24 @@ def _groups(geometry: RowGeometry, target: Target) -> Iterator[Group]:
                 yield Group(fill * full_speed * vector_speed, slabs, block_rows, warps)
 
 
+def _tiles_suffice(geometry: RowGeometry) -> bool:
+    """Return whether tiles load whole vectors, and enough of them from each line."""
+    if not geometry.loads_whole_vectors:
+        return False
+    if geometry.family == "reduce":
+        return geometry.inner >= 16 or geometry.element_bytes == 2
+    return geometry.inner >= 16 or geometry.length > 32
+
+
 def _least_speed(geometry: RowGeometry) -> float:
     """Return the `Group.speed` from which groups are faster than tiles or strips."""
     inner, length = geometry.inner, geometry.length
+    if _tiles_suffice(geometry):
+        return math.inf
     if geometry.family == "reduce":  # A reduction has no scattered stores, so tiles lose little.
         is_small = (inner <= 64 and length <= 32) or (inner <= 8 and length <= 128)
-        tiles_are_fast = geometry.loads_whole_vectors and (
-            inner >= 16 or geometry.element_bytes == 2
-        )
-        return 0.6 if is_small and not tiles_are_fast else math.inf
-    tiles_are_fast = geometry.loads_whole_vectors and (inner >= 16 or length > 32)
-    is_large = length * inner > _LARGEST_SLAB or inner > (40 if geometry.is_half_softmax else 128)
-    if tiles_are_fast or is_large:
+        return 0.6 if is_small else math.inf
+    if geometry.slab_size > _LARGEST_SLAB or inner > (40 if geometry.is_half_softmax else 128):
         return math.inf
     if not geometry.is_half_softmax:
         return 0.45 if length <= 32 else 0.6

@@ -20,7 +20,7 @@ def schedule(
     """
     if formula.cast or not (sizes := sizes_for(geometry, target)):
         return None
-    inner, slab_size = geometry.inner, geometry.length * geometry.inner
+    inner, slab_size = geometry.inner, geometry.slab_size
     slab_count, threads = geometry.rows // inner, sizes.warps * target.warp_size
     entries, per_slab = sizes.entries(inner), sizes.programs_per_slab
     block_parts = max(next_power_of_2(sizes.parts), threads // entries)

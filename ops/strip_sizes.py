@@ -71,11 +71,25 @@ class StripSizes(NamedTuple):
         return self.parts * cdiv(self.part_width, self.positions)
 
 
+class _Loads(NamedTuple):
+    """How a wide strip is loaded. Each line starts on a multiple of `boundary` bytes."""
+
+    vector_bytes: int
+    boundary: int
+    input_registers: int  # the most that a thread may fill
+
+
+_VECTORS = _Loads(VECTOR_BYTES, VECTOR_BYTES, 96)
+_VECTORS_ON_SECTORS = _Loads(VECTOR_BYTES, SECTOR_BYTES, 96)
+# These need half as many parts, which have less to exchange. That is their only advantage.
+_HALF_VECTORS = _Loads(VECTOR_BYTES // 2, VECTOR_BYTES // 2, 84)
+
+
 def sizes_for(geometry: RowGeometry, target: Target) -> StripSizes | None:
     """Return the best strips for adjoining slabs, or None if tiles are as fast or no strips fit."""
     if geometry.family == "reduce" or geometry.nbytes < _LEAST_BYTES or _tiles_suffice(geometry):
         return None
-    if geometry.length * geometry.inner >= 2**30:  # The offsets within a slab have 32 bits.
+    if not geometry.has_32_bit_slabs:
         return None
     # With no packed maximum, the kernel would hold half-precision values as float32, and spill.
     if geometry.element_bytes == 2 and target.ptx and not target.has_packed_max:
@@ -120,7 +134,7 @@ def _register_limit(needed: int, threads: int) -> int:
 
 def _narrow_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
     """Yield strips that span all rows, for slabs of which a step can load several lines."""
-    inner, slab_size = geometry.inner, geometry.length * geometry.inner
+    inner, slab_size = geometry.inner, geometry.slab_size
     if geometry.length <= 32 and inner >= 128:  # There would be too many statistics for the data.
         return
     vector, per_step = VECTOR_BYTES // geometry.element_bytes, 4 * geometry.inputs
@@ -137,26 +151,24 @@ def _narrow_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes
 
 
 def _wide_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
-    """Yield strips of a few positions, with enough parts that each line starts on a vector."""
+    """Yield strips of a few positions, with enough parts that each line starts on a boundary."""
     inner, length, size = geometry.inner, geometry.length, geometry.element_bytes
-    # The bytes of a vector, the bytes on which lines start, and the registers that hold input.
-    candidates = [(VECTOR_BYTES, VECTOR_BYTES, 96), (VECTOR_BYTES, SECTOR_BYTES, 96)]
+    all_loads = [_VECTORS, _VECTORS_ON_SECTORS]
     if geometry.is_half_softmax and inner % 2:
-        # Vectors of half the size need half as many parts, which have less to exchange.
-        candidates.append((VECTOR_BYTES // 2, VECTOR_BYTES // 2, 84))
-    for (warps, strip_bytes), candidate in itertools.product(_WIDE_SHAPES, candidates):
-        vector_bytes, alignment, input_registers = candidate
-        vector, per_step = vector_bytes // size, vector_bytes // 4 * geometry.inputs
+        all_loads.append(_HALF_VECTORS)
+    for (warps, strip_bytes), loads in itertools.product(_WIDE_SHAPES, all_loads):
         threads, positions = warps * target.warp_size, strip_bytes // size
-        lines, multiple = (
-            threads * vector // positions,
-            alignment // math.gcd(alignment, inner * size),
-        )
-        parts = multiple * cdiv(length, multiple * lines * (input_registers // per_step))
+        vector = loads.vector_bytes // size
+        lines = threads * vector // positions
+        registers_per_step = loads.vector_bytes // 4 * geometry.inputs
+        most_steps = loads.input_registers // registers_per_step
+        fewest_parts = loads.boundary // math.gcd(loads.boundary, inner * size)
+        parts = fewest_parts * cdiv(length, fewest_parts * lines * most_steps)
+        if parts * inner < positions or (loads is _HALF_VECTORS and parts > fewest_parts):
+            continue
         steps = cdiv(length, parts * lines)
-        registers = _register_limit(steps * per_step + 32, threads)
-        if parts * inner >= positions and (vector_bytes == VECTOR_BYTES or parts == multiple):
-            yield StripSizes(False, parts, inner, positions, lines, steps, vector, warps, registers)
+        registers = _register_limit(steps * registers_per_step + 32, threads)
+        yield StripSizes(False, parts, inner, positions, lines, steps, vector, warps, registers)
 
 
 def _unfolded_candidates(geometry: RowGeometry) -> Iterable[tuple[int, int]]:
@@ -210,7 +222,7 @@ def _words_per_thread(sizes: StripSizes, geometry: RowGeometry, target: Target) 
 
 def _can_run(sizes: StripSizes, geometry: RowGeometry, target: Target) -> bool:
     """Return whether the strips fill the GPU, and their exchange is within every limit."""
-    programs = geometry.rows // geometry.inner * sizes.programs_per_slab
+    programs = geometry.slabs * sizes.programs_per_slab
     is_narrow_half = sizes.is_narrow and geometry.is_half_softmax
     fewest_steps = _FEWEST_NARROW_HALF_STEPS if is_narrow_half else _FEWEST_STEPS
     if sizes.steps < fewest_steps or programs < target.cores:
@@ -232,12 +244,12 @@ def _time(sizes: StripSizes, geometry: RowGeometry, target: Target) -> float:
     size, period = geometry.element_bytes, sizes.parts * sizes.part_width
     programs_per_core = _REGISTERS_PER_CORE // (sizes.warps * target.warp_size * sizes.registers)
     strips = sizes.parts if sizes.is_narrow else cdiv(period, sizes.positions)
-    strip_bytes = geometry.inputs * geometry.length * geometry.inner * size / strips
+    strip_bytes = geometry.inputs * geometry.slab_size * size / strips
     time, latency = _BASE_TIME + _IDLE_TIME / programs_per_core, _LOAD_LATENCY
     if sizes.parts > 1:
         words = _words_per_thread(sizes, geometry, target)
         latency += _EXCHANGE_LATENCY + _LATENCY_PER_WORD * words
-        batches = cdiv(geometry.rows // geometry.inner, slabs_per_batch(sizes, geometry))
+        batches = cdiv(geometry.slabs, slabs_per_batch(sizes, geometry))
         time += batches * _BATCH_BYTES / geometry.nbytes
         time += _IDLE_TIME * (programs_per_core == 1)  # Nothing runs on its SM while it waits.
     if not sizes.is_narrow:

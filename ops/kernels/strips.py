@@ -33,7 +33,7 @@ from .exchange import as_word_pointer, collect, publish
 from .formulas import LAST_SOFTMAX_OP, empty_stats, finalise_stats, update_stats
 from .held_lines import load_steps, stats_of_steps, store_steps
 from .schedules import gather
-from .slabs import ALIGN, slab_body
+from .slabs import edges_of_entries, merge_positions, slab_body
 from .stats import merge_lanes
 from .tiles import load_tile, store_elements
 
@@ -59,33 +59,16 @@ def _strip_of(pid, n_inner, n_parts, part_width, NARROW: tl.constexpr, BLOCK_P: 
 
 
 @triton.jit
-def _edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size, BLOCK_M: tl.constexpr):
-    """Return the offsets and the mask of each entry's elements before the body and after it.
-
-    The body is the slab's aligned part, of `n_body` elements, and `n_head` elements come before it.
-    The offsets count from its start. An entry takes those that equal it modulo `n_entries`.
-    """
-    each_side: tl.constexpr = (2 * ALIGN + BLOCK_M - 1) // BLOCK_M
-    slots = tl.arange(0, 2 * each_side)[None, :] - each_side
-    first_in_tail = n_body + (entries + n_entries - n_body % n_entries) % n_entries
-    offs = tl.where(slots < 0, entries[:, None], first_in_tail[:, None]) + slots * n_entries
-    return offs, is_entry[:, None] & (offs >= -n_head) & (offs < slab_size - n_head)
-
-
-@triton.jit
 def _entries_of_lanes(OP: tl.constexpr, lane_max, lane_acc, n_inner, part_width, NARROW: tl.constexpr, BLOCK_M: tl.constexpr):
-    """Merge the lanes' statistics into the entries'.
-
-    For a wide strip, the gather changes no order. It only moves each entry's lanes into one or two
-    threads, which costs far less than a reduction across threads.
-    """
-    n_lanes: tl.constexpr = lane_acc.shape[0]
-    slots = tl.arange(0, 2 * n_lanes if NARROW else n_lanes)
-    lanes, mask = slots, slots >= 0
+    """Merge the lanes' statistics into the entries'."""
     if NARROW:
-        lanes = slots // BLOCK_M * n_inner + slots % BLOCK_M
-        lanes, mask = tl.minimum(lanes, n_lanes - 1), lanes < part_width
-    return merge_lanes(OP, gather(lane_max, lanes), gather(lane_acc, lanes), mask, BLOCK_M)
+        row_max, acc = merge_positions(OP, lane_max, lane_acc, n_inner, part_width, BLOCK_M)
+    else:
+        # The gather changes no order. It only moves each entry's lanes into one or two threads,
+        # which costs far less than a reduction across threads.
+        lanes = tl.arange(0, lane_acc.shape[0])
+        row_max, acc = merge_lanes(OP, gather(lane_max, lanes), gather(lane_acc, lanes), lanes >= 0, BLOCK_M)
+    return row_max, acc
 
 
 @triton.jit
@@ -137,7 +120,7 @@ def in_strips(
         entries, n_entries = start_m + tl.arange(0, BLOCK_M), n_parts * n_inner
         is_entry = entries < (start_m + n_inner if NARROW else n_entries)
         if PEEL:
-            offs_edge, mask_edge = _edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size, BLOCK_M)
+            offs_edge, mask_edge = edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size, BLOCK_M)
             x_edge, y_edge = load_tile(OP, x_body, 0 * entries, 1, y_body, 0 * entries, 1, offs_edge, mask_edge, tl.float32, None, "")
 
         row_max, acc = stats_of_steps(OP, xs, ys, STEPS, PACKED)

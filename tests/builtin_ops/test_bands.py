@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def use_small_bands(ops, monkeypatch, per_slab, cores):
     bands = ops.band_plans.Bands(per_slab, positions=32, lines=8, vectors=2)
     monkeypatch.setattr(ops.band_plans, "bands_for", lambda *_: bands)
-    monkeypatch.setattr(ops.band_plans, "_BYTES_IN_FLIGHT", 1024)
+    monkeypatch.setattr(ops.band_plans, "BYTES_IN_FLIGHT", 1024)
     monkeypatch.setattr(ops.small_slab_plans, "group_for", lambda *_: None)
     pose_as_nvidia(ops, monkeypatch, cores)
 
@@ -87,9 +87,10 @@ def test_the_chosen_bands_hold_every_row_at_any_shift(ops):
 
 @needs_gpu
 @pytest.mark.parametrize("seed", range(36))
-def test_random_shapes_are_right_in_bands(ops, seed):
+def test_random_shapes_are_right_in_bands(ops, monkeypatch, seed):
     draw, dtype, target = seeded_gpu_case(ops, seed, "has_gather")
     is_product = dtype == torch.float32 or seed % 2 == 0
+    monkeypatch.setattr(ops.slab_plans, "fold_for", lambda *_: None)
     shapes = (random_slabs(draw) for _ in itertools.count())
     shape = next(s for s in shapes if bands_of(ops, s, dtype.itemsize, is_product, target))
     check_reductions(ops, shape, dtype, may_use_tiles=True)

@@ -138,31 +138,6 @@ def test_large_channels_last_inputs_with_any_number_of_classes(ops, dtype, side,
     torch.testing.assert_close(actual, tuple(x.to(dtype) for x in expected), equal_nan=True)
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [
-        ((3, 900_001, 7), torch.bfloat16),
-        ((1, 300_007, 61), torch.float16),
-        ((2, 1_400_001, 3), torch.float32),
-        ((1, 900_001, 20), torch.bfloat16),
-    ],
-)
-def test_slabs_that_are_read_as_flat_arrays(ops, shape, dtype):
-    x, g = (torch.randn(shape, dtype=dtype, device="cuda") for _ in range(2))
-    g = g.abs() / 64  # Its sums neither cancel nor overflow float16.
-    x[0, :-1, 0], x[-1, -1, -1], x[-1, 0, 1] = -torch.inf, torch.nan, 20
-    y = ops.log_softmax(x, 1)
-    actual = (y, ops.logsumexp(x, 1), ops.log_softmax_backward(g, y, 1, dtype))
-    x, g = x.double(), g.double()
-    total = x.logsumexp(1, keepdim=True)
-    expected = (x - total, total[:, 0], g - y.double().exp() * g.sum(1, True))
-    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
-    for result, exact in zip(actual, expected, strict=True):
-        torch.testing.assert_close(
-            result, exact.to(dtype), rtol=tolerance, atol=tolerance, equal_nan=True
-        )
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(14, 1000, 2001), (10, 5001, 1001)])
 def test_odd_matrices_with_gaps_between_them_are_right_in_pipelined_tiles(ops, shape, dtype):
@@ -178,7 +153,9 @@ def test_odd_matrices_with_gaps_between_them_are_right_in_pipelined_tiles(ops, s
     torch.testing.assert_close(ops.log_softmax_backward(g, y, 1, dtype), exact.to(dtype))
 
 
-@pytest.mark.parametrize("shape", [(120_000, 16, 3), (32, 4096, 101), (3, 900_001, 7)])
+@pytest.mark.parametrize(
+    "shape", [(120_000, 16, 3), (32, 4096, 101), (3, 900_001, 7), (999, 2001, 9)]
+)
 def test_large_permuted_inputs_are_reduced_into_the_right_places(ops, shape):
     check_permuted_reductions(ops, shape, torch.float16)
 

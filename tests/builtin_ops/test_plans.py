@@ -10,16 +10,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from conftest import DEVICE
 
-_MODULES = (
-    "geometry",
-    "plans",
-    "targets",
-    "tuning",
-    "rowwise",
-    "tile_sizes",
-    "scheduling",
-    "slab_plans",
-)
+_MODULES = ("geometry", "plans", "targets", "tuning", "rowwise", "tile_sizes", "scheduling")
 
 
 @pytest.fixture
@@ -116,28 +107,6 @@ def test_pipelined_rows_are_right_if_programs_start_backwards(
     x = torch.randn(shape)
     with internals.tuning.trying(internals.tuning.TileTrial(0)):
         torch.testing.assert_close(ops.log_softmax(x, 1), x.log_softmax(1))
-
-
-def test_slabs_are_right_when_read_as_flat_arrays(ops, internals, monkeypatch):
-    shape = (2, 4301, 3)
-    monkeypatch.setattr(internals.slab_plans, "CACHED_BYTES", 0)
-    monkeypatch.setattr(internals.slab_plans, "_LEAST_SLAB_BYTES", 0)
-    target = internals.targets.Target("nvidia", 2, nvidia=True, has_gather=True)
-    monkeypatch.setattr(internals.rowwise, "target_of", lambda device: target)
-    x, g = (torch.randn(shape, device=DEVICE) for _ in range(2))
-    x[0, : shape[1] - 1, 0], x[-1, -1, -1], x[1, 0, 0] = -torch.inf, torch.nan, 9
-    with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
-        y = ops.log_softmax(x, 1)
-        results = y, ops.logsumexp(x, 1)
-        g, y = g.half(), y.half()
-        grad_input = ops.log_softmax_backward(g, y, 1, g.dtype)
-        assert not trial.kind
-        ops.log_softmax_backward(g.float(), y.float(), 1, x.dtype)
-        assert trial.kind  # in float32, the table's tiles are faster for so few rows
-    expected = x.log_softmax(1), x.logsumexp(1)
-    torch.testing.assert_close(results, expected, equal_nan=True, atol=1e-4, rtol=1e-4)
-    exact = g.double() - y.double().exp() * g.double().sum(1, True)
-    torch.testing.assert_close(grad_input, exact.half(), equal_nan=True)
 
 
 @pytest.mark.parametrize("length", [2, 3, 16, 17, 32])
