@@ -62,8 +62,8 @@ def needs_dispatcher(x: torch.Tensor, y: torch.Tensor | None = None) -> bool:
         or _is_jit_tracing()
         or _has_transform()
         or not x.data_ptr()  # a meta tensor, a tensor of zeros with no storage, or an empty one
-        or x.is_meta  # a meta tensor with a storage offset
-        or (y is not None and (type(y) is not Tensor or not y.data_ptr()))  # It is on x's device.
+        or x.is_meta  # a meta tensor with a storage offset; any `y` is on the same device
+        or (y is not None and (type(y) is not Tensor or not y.data_ptr()))
     )
 
 

@@ -19,7 +19,10 @@ _as_bytes, _as_words = struct.Struct("<QQ").pack, struct.Struct("<4i").unpack
 
 
 class Sampler:
-    """Fills tensors of one dtype with exponential draws of one rate, on the current device.
+    """Fills tensors of one dtype with exponential draws of one rate, on one device.
+
+    The caller must make that device the current one. A negative `lambd` negates the draws, for a
+    view whose sign is not in memory.
 
     A *key* is a new random seed in device memory, which the kernel uses in place of the generator's
     seed and offset. It is needed off NVIDIA, where it is not known how aten moves the offset, and
@@ -28,7 +31,8 @@ class Sampler:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, lambd: float) -> None:
         self._device, self._dtype = device, dtype
-        self._max_size = cdiv(_INT32_MAX, dtype.itemsize)  # of a part from `_split_like_aten`
+        # No part from `_split_like_aten` has more elements than this.
+        self._max_size = cdiv(_INT32_MAX, dtype.itemsize)
         # The kernel takes -1 / lambd as two int32 words, in the precision of the draws.
         precision = torch.promote_types(dtype, torch.float32)
         scale = -1 / torch.tensor([lambd], dtype=precision, device="cpu")

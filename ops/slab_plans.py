@@ -19,9 +19,10 @@ from .scheduling import BYTES_IN_FLIGHT, KernelFormula, LaunchBuilder, Launches
 from .targets import Target
 
 # The most rows in a slab, for a softmax or its backward and for a reduction.
-_MOST_SOFTMAX_ROWS, _MOST_REDUCED_ROWS = 64, 256
+_MOST_SOFTMAX_ROWS, _MOST_REDUCED_ROWS = 64, 255
 _LEAST_SOFTMAX_SLAB_BYTES = 2**23
 _WARPS = (2, 4, 8)  # With one warp, Triton would gather by shuffles, which is far slower.
+_MOST_SPLITS = 1024  # One program merges a row's statistics from them all.
 _MERGE_COST = 4  # Merging a program's positions into rows takes as long as loading so many lines.
 # The `Fold.speed` from which a reduction is faster than in tiles or bands.
 _LEAST_PRODUCT_SPEED, _LEAST_LOGSUMEXP_SPEED = 0.4, 0.55
@@ -29,13 +30,14 @@ _SECOND_PASS_WARPS, _SECOND_PASS_LINES = 4, 8
 
 
 class Fold(NamedTuple):
-    """The first pass's sizes. A bfloat16 slab of shape (6000, 27) may get these:
+    """The first pass's sizes. On 132 SMs, 200 bfloat16 slabs of shape (6000, 27) get these:
 
         Fold(speed=0.82, warps=8, positions=2048, period=1944, lines=4, splits=2)
 
-    It is folded into 84 lines of 1,944 = 72 * 27 positions. Two programs take turns to load 4 of
+    Each is folded into 84 lines of 1,944 = 72 * 27 positions. Two programs take turns to load 4 of
     those lines, in a tile that is 2,048 positions wide. `speed` is the share of their time that
     goes on the slab's elements, scaled down if there are too few programs to keep the memory busy.
+    It comes first, so that the `max` of several folds is the fastest.
     """
 
     speed: float
@@ -62,15 +64,15 @@ def _folds(geometry: RowGeometry, target: Target) -> Iterator[Fold]:
         step_bytes = positions * lines * geometry.element_bytes
         wanted_splits = target.cores * BYTES_IN_FLIGHT / (geometry.slabs * step_bytes)
         blocks = cdiv(geometry.slab_size, period * lines)
-        splits = max(1, min(int(wanted_splits), blocks // 2, splits_that_fit))
+        splits = max(1, min(int(wanted_splits), blocks // 2, splits_that_fit, _MOST_SPLITS))
         time_in_lines = cdiv(blocks, splits) * lines + _MERGE_COST
         share = geometry.slab_size / (splits * time_in_lines * positions)
-        occupancy = min(1, 2 * splits / wanted_splits)  # Half the wanted programs are enough.
-        yield Fold(share * occupancy, warps, positions, period, lines, splits)
+        busy = min(1, 2 * splits / wanted_splits)  # Half the wanted programs are enough.
+        yield Fold(share * busy, warps, positions, period, lines, splits)
 
 
 def _suits_a_reduction(geometry: RowGeometry) -> bool:
-    """Return whether the rows are long, and tiles of them would be narrow or partly empty."""
+    """Return whether rows have over 32 elements, and tiles would be narrow or partly empty."""
     fills_a_wide_tile = geometry.inner == next_power_of_2(geometry.inner) >= 16
     return geometry.length > 32 and geometry.inner <= _MOST_REDUCED_ROWS and not fills_a_wide_tile
 

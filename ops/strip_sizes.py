@@ -81,8 +81,8 @@ class _Loads(NamedTuple):
 
 _VECTORS = _Loads(VECTOR_BYTES, VECTOR_BYTES, 96)
 _VECTORS_ON_SECTORS = _Loads(VECTOR_BYTES, SECTOR_BYTES, 96)
-# These need half as many parts, which have less to exchange. That is their only advantage.
-_HALF_VECTORS = _Loads(VECTOR_BYTES // 2, VECTOR_BYTES // 2, 84)
+# Loads of 8 bytes need half as many parts, which have less to exchange. They gain nothing else.
+_SHORT_VECTORS = _Loads(VECTOR_BYTES // 2, VECTOR_BYTES // 2, 84)
 
 
 def sizes_for(geometry: RowGeometry, target: Target) -> StripSizes | None:
@@ -155,7 +155,7 @@ def _wide_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
     inner, length, size = geometry.inner, geometry.length, geometry.element_bytes
     all_loads = [_VECTORS, _VECTORS_ON_SECTORS]
     if geometry.is_half_softmax and inner % 2:
-        all_loads.append(_HALF_VECTORS)
+        all_loads.append(_SHORT_VECTORS)
     for (warps, strip_bytes), loads in itertools.product(_WIDE_SHAPES, all_loads):
         threads, positions = warps * target.warp_size, strip_bytes // size
         vector = loads.vector_bytes // size
@@ -164,7 +164,7 @@ def _wide_strips(geometry: RowGeometry, target: Target) -> Iterator[StripSizes]:
         most_steps = loads.input_registers // registers_per_step
         fewest_parts = loads.boundary // math.gcd(loads.boundary, inner * size)
         parts = fewest_parts * cdiv(length, fewest_parts * lines * most_steps)
-        if parts * inner < positions or (loads is _HALF_VECTORS and parts > fewest_parts):
+        if parts * inner < positions or (loads is _SHORT_VECTORS and parts > fewest_parts):
             continue
         steps = cdiv(length, parts * lines)
         registers = _register_limit(steps * registers_per_step + 32, threads)

@@ -10,9 +10,9 @@ same row. With 3 rows and a period of 12:
     row        0  1  2  0  1  2  0  1  2  0  1  2
 
 A tile is BLOCK_P positions by BLOCK_N lines. The body starts and ends at multiples of ALIGN
-elements, and the few elements outside it are the slab's edges. An *entry* holds the statistics of
-one row. Entries are numbered from the body's start, so after an edge of `n_head` elements, entry 0
-is that of row `n_head % n_inner`.
+elements, and the few elements outside it are the slab's edges. The first edge has `n_head`
+elements, and the body `n_body`. A program holds each row's statistics in an *entry* of a vector.
+Entries are numbered from the body's start, so entry 0 is that of row `n_head % n_inner`.
 
 `schedules` explains the other arguments, of which `n_tiles` is here the number of slabs. `formulas`
 says what the inputs `x` and `y`, and a row's two statistics `row_max` and `acc`, are for each op.
@@ -61,7 +61,7 @@ def _edges(slab_size, n_head, n_body):
 def edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size, BLOCK_M: tl.constexpr):
     """Return the offsets from the body of each entry's elements in the slab's edges, and their mask.
 
-    An entry takes the offsets that equal it modulo `n_entries`, which is more than BLOCK_M / 2.
+    Entry `i` takes the offsets that equal `i` modulo `n_entries`, which is more than BLOCK_M / 2.
     """
     each_side: tl.constexpr = (2 * ALIGN + BLOCK_M - 1) // BLOCK_M
     slots = tl.arange(0, 2 * each_side)[None, :] - each_side
@@ -72,7 +72,11 @@ def edges_of_entries(entries, is_entry, n_entries, n_head, n_body, slab_size, BL
 
 @triton.jit
 def merge_positions(OP: tl.constexpr, maxes, accs, n_inner, period, BLOCK_M: tl.constexpr):
-    """Merge the statistics of a line's `period` positions into an entry for each row."""
+    """Merge the statistics of a line's `period` positions into an entry for each row.
+
+    Each `n_inner` positions are padded to BLOCK_M slots, which at most doubles their number. The
+    entries from `n_inner` on mean nothing.
+    """
     slots = tl.arange(0, 2 * accs.shape[0])
     positions = slots // BLOCK_M * n_inner + slots % BLOCK_M
     index = tl.minimum(positions, accs.shape[0] - 1)
@@ -87,9 +91,9 @@ def flat_stats(
 ):
     """Make the first pass over slabs. The period is a multiple of DIVISOR, and at most BLOCK_P.
 
-    If `stats_ptr` is given, `n_splits` programs take turns at a slab's tiles, `n_steps` times each,
-    and store their statistics for `splits.merged`. Otherwise one program reduces the slab and stores
-    its results. BLOCK_M is `n_inner` rounded up to a power of two.
+    A program loads `n_steps` tiles. If `stats_ptr` is given, those are every `n_splits`-th tile of a
+    slab, and it stores its statistics for `splits.merged`. Otherwise it reduces the whole slab, and
+    stores the results. BLOCK_M is `n_inner` rounded up to a power of two.
     """
     wait_for_previous_launch(CHAINED)
     pid = get_pid(USE_INT64)
@@ -116,7 +120,7 @@ def flat_stats(
     row = (entries + n_head) % n_inner
     if stats_ptr is None:
         store_rows(OP, out_ptr, slab * stride_o_outer + row * stride_o_inner, is_entry, row_max, acc)
-    else:  # The first `n_tiles` places in the scratch buffer are kept for the merged statistics.
+    else:  # The scratch buffer starts with room for the merged statistics of `n_tiles` slabs.
         store_stats(stats_ptr, n_tiles + pid, row, row_max, acc, BLOCK_M, is_entry)
 
 

@@ -177,3 +177,11 @@ def test_a_transformer_trains_and_samples_as_in_plain_torch(ops, caplog):
     torch.testing.assert_close(ours[:2], plain[:2])
     if DEVICE == "cuda":  # only there are the draws aten's own
         assert torch.equal(ours[2], plain[2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_exponential_treats_an_empty_tensor_as_aten_does(ops, dtype):
+    empty = torch.zeros(3, 4, dtype=dtype, device=DEVICE)[2:2]
+    assert ops.exponential_(empty) is empty
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        ops.exponential_(torch.zeros(0, 4, device=DEVICE, requires_grad=True))
