@@ -29,6 +29,7 @@ from .targets import Target
 from .tile_sizes import BUILT_IN, ShapeKind, Table, Tile, entry_for, non_default_fields
 
 _MIN_SPEEDUP = 1.02  # A tile must be this much faster to replace another.
+_MIN_NEW_ENTRY_SPEEDUP = 1.15  # If the whole table is tuned, a further entry must gain this much.
 _MAX_SLOWDOWN = 1.01  # On no case may it be more than this much slower.
 
 Fields = tuple[Any, ...]  # a `ShapeKind` or a `Tile` as a plain tuple, as the harness holds them
@@ -162,8 +163,8 @@ def revised(
     """Return `table` with each kind's fastest tile if that gains enough, and each kind's speedup.
 
     A tile that slows one of its kind's cases is passed over, whatever it gains on the others.
-    With `prunes`, also drop each entry that is hardly faster than its fallback. That is only safe
-    if the cases cover the whole table.
+    With `prunes`, also drop each entry that is hardly faster than its fallback, or whose kinds all
+    have more specific entries now. That is only safe if the cases cover the whole table.
     """
     cases = collections.defaultdict(list)
     for fields, times in timed:
@@ -178,7 +179,7 @@ def revised(
     def time_under(kind: ShapeKind, tiles: Table) -> float:
         return time_of(kind, tile_for(kind, tiles))
 
-    new_table, gains = dict(table), {}
+    new_table = dict(table)
     for kind in sorted(cases, key=_specificity):
         harmless = (
             Tile._make(tile)
@@ -188,23 +189,23 @@ def revised(
         best = min(harmless, key=functools.partial(time_of, kind), default=None)
         if best and time_under(kind, new_table) > _MIN_SPEEDUP * time_of(kind, best):
             new_table[kind] = best
-        gain = time_under(kind, table) / time_under(kind, new_table)
-        gains[kind] = gain if gain < float("inf") else 1.0
-    if not prunes:
-        return new_table, gains
-    for entry in sorted(new_table, key=_specificity, reverse=True):
+    for entry in sorted(new_table, key=_specificity, reverse=True) if prunes else ():
         without_entry = {kind: tile for kind, tile in new_table.items() if kind != entry}
         served_kinds = [kind for kind in cases if entry_for(kind, new_table) == entry]
+        least_gain = _MIN_SPEEDUP if entry in table else _MIN_NEW_ENTRY_SPEEDUP
         is_needless = all(
-            time_under(k, without_entry) < _MIN_SPEEDUP * time_under(k, new_table)
+            time_under(k, without_entry) < least_gain * time_under(k, new_table)
             and not _slows_a_case(
                 cases[k], tile_for(k, without_entry) or (), tile_for(k, table), _MAX_SLOWDOWN
             )
             for k in served_kinds
         )
-        if served_kinds and is_needless and entry_for(entry, without_entry):
+        # An entry that has served no case, before or now, may be for another device.
+        is_tested = served_kinds or any(entry_for(kind, table) == entry for kind in cases)
+        if is_tested and is_needless and entry_for(entry, without_entry):
             new_table = without_entry
-    return new_table, gains
+    gains = {kind: time_under(kind, table) / time_under(kind, new_table) for kind in cases}
+    return new_table, {kind: gain if gain < float("inf") else 1.0 for kind, gain in gains.items()}
 
 
 def save(path: Path, timed: Sequence[TimedCase], prunes: bool) -> list[dict[str, Any]]:

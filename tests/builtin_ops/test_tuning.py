@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import random
 import sys
 from types import SimpleNamespace
 
@@ -22,24 +23,59 @@ def internals(ops):
     return SimpleNamespace(**{name: sys.modules[f"ops.{name}"] for name in names})
 
 
-def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(
-    ops, internals, monkeypatch
-):
-    tiles, specs, reached = internals.tile_sizes, load_specs(), set()
-    with open(tiles.__file__.replace("tile_sizes.py", "tiles.json")) as file:
-        assert file.read() == tiles.to_json(tiles.BUILT_IN)
+@pytest.fixture
+def planned(ops, internals, monkeypatch):
+    """Return a function that plans a call for an H100, and gives its kind and its loads' width."""
+
+    def recording_plan_for(geometry, *others):
+        widths.append(geometry.vector)
+        return plan_for(geometry, *others)
+
+    def kind_and_width(function, *arguments):
+        with internals.tuning.trying(trial := internals.tuning.TileTrial(0, 3)):
+            function(*arguments)
+        assert len(trial.plans) in (0, 3)
+        return trial.kind and (internals.tile_sizes.ShapeKind(*trial.kind), widths[-1])
+
+    widths, plan_for = [], internals.tuning.plan_for
     gpu = internals.targets.Target("nvidia", 132, nvidia=True, has_gather=True)
+    monkeypatch.setattr(internals.tuning, "plan_for", recording_plan_for)
     monkeypatch.setattr(internals.rowwise, "target_of", lambda device: gpu)
     monkeypatch.setattr(internals.launch.Build, "through_triton", lambda *_: None)
-    monkeypatch.setattr(
-        "ops.registered.needs_dispatcher", lambda *_: False
-    )  # to launch on a meta tensor
+    # This lets a meta tensor reach the planner.
+    monkeypatch.setattr("ops.registered.needs_dispatcher", lambda *_: False)
+    return kind_and_width
+
+
+@pytest.fixture
+def tuned(ops, planned):
+    """Return the kind and the width of loads of each built-in case of `harness tune`."""
+    specs, found = load_specs(), set()
     for case in workload.from_file(tune.CASES, specs, ()).counts:
         prepared = PreparedCase(specs[case.op], case, SimpleNamespace(device=META))
-        with internals.tuning.trying(trial := internals.tuning.TileTrial(0)):
-            prepared.bind(getattr(ops, case.op), prepared.tensors(META))()
-        assert len(trial.plans) > 2, case.id
-        reached.add(tiles.entry_for(tiles.ShapeKind(*trial.kind), tiles.BUILT_IN))
+        found.add(planned(prepared.bind(getattr(ops, case.op), prepared.tensors(META))))
+        assert () not in found, f"{case.id} takes no tile"
+    return found
+
+
+def test_most_shapes_over_a_middle_dim_have_a_tuning_case_like_them(ops, planned, tuned):
+    """Tuning may give a kind a tile that is slow at any width of loads that it does not time."""
+    draw, drawn = random.Random(0), []
+    backward = lambda x, dim: ops.log_softmax_backward(x, x, dim, x.dtype)  # noqa: E731
+    for function in (ops.log_softmax, backward, ops.logsumexp, ops.prod_dim) * 200:
+        length, inner = (round(2 ** draw.uniform(1, 12)) for _ in range(2))
+        dtype = draw.choice((torch.bfloat16, torch.float32))
+        x = torch.empty(2**25 // (length * inner), length, inner, dtype=dtype, device=META)
+        drawn.append(planned(function, x, 1))
+    is_covered = [found in tuned for found in drawn if found]
+    assert sum(is_covered) > 0.95 * len(is_covered) > 300
+
+
+def test_the_shipped_table_is_as_tuning_writes_it_and_each_entry_has_a_case(internals, tuned):
+    tiles = internals.tile_sizes
+    with open(tiles.__file__.replace("tile_sizes.py", "tiles.json")) as file:
+        assert file.read() == tiles.to_json(tiles.BUILT_IN)
+    reached = {tiles.entry_for(kind, tiles.BUILT_IN) for kind, _ in tuned}
     # These entries serve rows that would be packed, on a Triton that has no `tl.gather`.
     unpacked = {kind[:5] for kind in set(tiles.BUILT_IN) - reached}
     assert unpacked <= {("last dim", "short", "odd", False, False)}
@@ -175,7 +211,7 @@ def test_the_finalists_may_gain_on_every_case_or_make_an_entry_needless(internal
 def test_an_entry_is_right_on_every_case_and_gains_enough(internals, prunes):
     a, b, c = (internals.tile_sizes.Tile(1024, warps) for warps in (1, 2, 4))
     root = internals.tile_sizes.ShapeKind("last dim", family="reduce")
-    new, near, idle, useful, mixed = (root._replace(cols=2**n) for n in range(5))
+    new, near, idle, useful, mixed, slight = (root._replace(cols=2**n) for n in range(6))
     timed = [
         (new, {a: 10, b: 5, c: 8}),
         (new, {a: 10, b: None, c: 8}),
@@ -184,7 +220,19 @@ def test_an_entry_is_right_on_every_case_and_gains_enough(internals, prunes):
         (useful, {b: 9, a: 10}),
         (mixed, {a: 10, b: 5}),
         (mixed, {a: 10, b: 10.5}),
+        (slight, {a: 10, b: 9}),
     ]
     table, gains = internals.tuning.revised({root: a, idle: b, useful: b}, timed, prunes)
-    assert table == {root: a, new: c, useful: b} | ({} if prunes else {idle: b})
-    assert gains == {new: pytest.approx(1.25), near: 1, idle: 1, useful: 1, mixed: 1}
+    assert table == {root: a, new: c, useful: b} | ({} if prunes else {idle: b, slight: b})
+    expected = {new: 1.25, near: 1, idle: 1, useful: 1, mixed: 1, slight: 10 / 9}
+    assert gains == pytest.approx(expected | ({slight: 1, idle: 0.995} if prunes else {}))
+
+
+def test_an_entry_goes_once_its_only_kind_has_a_better_one(internals):
+    a, b, c = (internals.tile_sizes.Tile(1024, warps) for warps in (1, 2, 4))
+    root = internals.tile_sizes.ShapeKind("last dim", family="reduce")
+    shadowed, untimed = root._replace(bytes=2), root._replace(bytes=4)
+    kind = shadowed._replace(cols=8)
+    timed = [(kind, {a: 20, b: 10, c: 5})]
+    table, _ = internals.tuning.revised({root: a, shadowed: b, untimed: b}, timed, prunes=True)
+    assert table == {root: a, kind: c, untimed: b}
