@@ -89,6 +89,21 @@ _SLOW = (
     "test_repro_fails_until_the_fault_is_fixed[faulty_torch-wrong_now_and_then",
     "test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed[layer_norm",
     "test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed[attention",
+    "test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed[gather",
+    "test_a_fault_is_shrunk_and_its_script_fails_until_it_is_fixed[top_k",
+    "test_repro_fails_until_the_fault_is_fixed[faulty_torch-maximum_drops_nan",
+    "test_repro_fails_until_the_fault_is_fixed[faulty_torch-asserts_on_dim",
+    "test_findings_give_the_sizes_at_which_they_begin",
+    "test_a_faulty_kernel_breaks_its_own_invariant[block_by_padding]",
+    "test_right_implementation_passes[serial_sums]",
+    "test_a_fault_and_a_slowdown_have_a_commit_each",
+    "test_a_comparison_makes_its_missing_runs",
+    "test_a_library_is_judged_on_what_it_registers",
+    "test_a_failing_suite_shows_the_smallest_input",
+    "test_the_commands_of_a_page_print_what_it_shows[benchmark]",
+    "test_the_commands_of_a_page_print_what_it_shows[grade-generated",
+    "test_flat_slabs_are_right[shape2-",
+    "test_strips_are_right_whether_or_not_a_wait_ends[shape4-",
 )
 
 
