@@ -32,10 +32,22 @@ def draw_planned_shape(ops, draw_shape, planner, families, dtype, target):
             return shape
 
 
-def geometry_of(ops, family, shape, size):
+def geometry_of(ops, family, shape, size, is_product=False):
     slabs, length, inner = shape
     sizes = family, slabs * inner, inner, length, size, 4
-    return ops.geometry.RowGeometry(*sizes, True, False, False, divisor=math.gcd(16, inner))
+    return ops.geometry.RowGeometry(
+        *sizes, True, False, False, is_product=is_product, divisor=math.gcd(16, inner)
+    )
+
+
+def check_logsumexp_past_32_bit_offsets(ops, length, inner):
+    """Reduce over 2^31 elements of repeated slabs, check the last, and return the input."""
+    if torch.cuda.mem_get_info()[0] < 6e9:
+        pytest.skip("needs 6 GB of free GPU memory")
+    slab = torch.randn(length, inner, device=DEVICE).bfloat16()
+    x, exact = slab.repeat(2**31 // slab.numel() + 9, 1, 1), slab.double().logsumexp(0)
+    torch.testing.assert_close(ops.logsumexp(x, 1)[-9:], exact.bfloat16().expand(9, -1))
+    return x
 
 
 def check_softmaxes(ops, shape, dtype):

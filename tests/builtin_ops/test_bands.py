@@ -1,6 +1,5 @@
 """The schedule that reduces unaligned rows in whole vectors: its kernel, and the bands it gets."""
 
-import dataclasses
 import itertools
 import math
 import random
@@ -8,6 +7,7 @@ import random
 import pytest
 import torch
 from slab_checks import (
+    check_logsumexp_past_32_bit_offsets,
     check_permuted_reductions,
     check_reductions,
     geometry_of,
@@ -69,8 +69,7 @@ def random_slabs(draw):
 
 
 def bands_of(ops, shape, size, is_product, target):
-    geometry = dataclasses.replace(geometry_of(ops, "reduce", shape, size), is_product=is_product)
-    return ops.band_plans.bands_for(geometry, target)
+    return ops.band_plans.bands_for(geometry_of(ops, "reduce", shape, size, is_product), target)
 
 
 def test_the_chosen_bands_hold_every_row_at_any_shift(ops):
@@ -98,8 +97,4 @@ def test_random_shapes_are_right_in_bands(ops, monkeypatch, seed):
 
 @needs_gpu
 def test_bands_reach_past_32_bit_offsets(ops):
-    if torch.cuda.mem_get_info()[0] < 6e9:
-        pytest.skip("needs 6 GB of free GPU memory")
-    slab = torch.randn(3001, 301, device=DEVICE).bfloat16()
-    total = ops.logsumexp(slab.repeat(2**31 // slab.numel() + 9, 1, 1), 1)
-    torch.testing.assert_close(total[-9:], slab.double().logsumexp(0).bfloat16().expand(9, -1))
+    check_logsumexp_past_32_bit_offsets(ops, 3001, 301)

@@ -1,6 +1,5 @@
 """The schedule that reads matrices of a few columns as flat arrays: its kernels, and its folds."""
 
-import dataclasses
 import itertools
 import math
 import random
@@ -8,9 +7,11 @@ import random
 import pytest
 import torch
 from slab_checks import (
+    check_logsumexp_past_32_bit_offsets,
     check_permuted_reductions,
     check_reductions,
     check_softmaxes,
+    draw_planned_shape,
     geometry_of,
     pose_as_nvidia,
     seeded_gpu_case,
@@ -70,8 +71,8 @@ def random_slabs(draw):
 def test_the_chosen_folds_keep_within_the_kernels_limits(ops, cores):
     target, draw, ways = ops.targets.Target("nvidia", cores), random.Random(0), set()
     for family, size, _ in itertools.product(("reduce", "normalise"), (2, 4), range(500)):
-        geometry = geometry_of(ops, family, random_slabs(draw), size)
-        geometry = dataclasses.replace(geometry, is_product=family == "reduce" and size == 2)
+        is_product = family == "reduce" and size == 2
+        geometry = geometry_of(ops, family, random_slabs(draw), size, is_product)
         if not (fold := ops.slab_plans.fold_for(geometry, target)):
             continue
         ways.add((family, fold.splits > 1))
@@ -88,20 +89,15 @@ def test_the_chosen_folds_keep_within_the_kernels_limits(ops, cores):
 @pytest.mark.parametrize("seed", range(36))
 def test_random_shapes_are_reduced_right_as_flat_arrays(ops, seed):
     draw, dtype, target = seeded_gpu_case(ops, seed, "has_gather")
-    shapes = (random_slabs(draw) for _ in itertools.count())
-    geometries = ((shape, geometry_of(ops, "reduce", shape, dtype.itemsize)) for shape in shapes)
-    shape = next(shape for shape, g in geometries if ops.slab_plans.fold_for(g, target))
+    shape = draw_planned_shape(
+        ops, lambda: random_slabs(draw), ops.slab_plans.fold_for, ["reduce"], dtype, target
+    )
     check_reductions(ops, shape, dtype, may_use_tiles=True)
 
 
 @needs_gpu
 def test_flat_slabs_reach_past_32_bit_offsets(ops):
-    if torch.cuda.mem_get_info()[0] < 6e9:
-        pytest.skip("needs 6 GB of free GPU memory")
-    slab = torch.randn(3001, 11, device=DEVICE).bfloat16()
-    copies, exact = 2**31 // slab.numel() + 9, slab.double().logsumexp(0)
-    x = slab.repeat(copies, 1, 1)
-    torch.testing.assert_close(ops.logsumexp(x, 1)[-9:], exact.bfloat16().expand(9, -1))
+    x = check_logsumexp_past_32_bit_offsets(ops, 3001, 11)
     x[-1, -1] = 99  # As one slab, only its last line counts.
     assert ops.logsumexp(x.view(-1, 11), 0).eq(99).all()
 
